@@ -1,0 +1,99 @@
+"""A LoRA adapter, laid over its base and kept low-rank."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from evomerge.checkpoint.tensors import Key, Naming, Stored, list_tensors
+from evomerge.errors import InputError
+
+_UNSUPPORTED = ("layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora", "lora_bias")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
+_PARTS = {
+    "lora_A.weight": "down",
+    "lora_B.weight": "up",
+    "lora_embedding_A": "down",
+    "lora_embedding_B": "up",
+    "lora_magnitude_vector": "magnitude",
+}
+
+
+class Adapted(NamedTuple):
+    """base + scale · up·down, with DoRA's row lengths if `magnitude` is given."""
+
+    base: Stored
+    down: Stored
+    up: Stored
+    magnitude: Stored | None
+    scale: float
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def expand(
+        self, base: torch.Tensor, down: torch.Tensor, up: torch.Tensor, magnitude: torch.Tensor | None
+    ) -> torch.Tensor:
+        left, right = (down.T, up.T) if self.transposed else (up, down)
+        weight = (left.float() @ right.float()).mul_(self.scale).add_(base)
+        if magnitude is not None:
+            lengths = weight.norm(dim=0 if self.transposed else 1, keepdim=True)
+            weight *= magnitude.view_as(lengths) / lengths
+        return weight
+
+
+def overlay(folder: Path, config: dict[str, Any], base: dict[Key, Stored]) -> dict[Key, Stored | Adapted]:
+    """The base's tensors with the adapter in `folder` applied."""
+    _check_supported(config)
+    saved = list_tensors(folder / "adapter_model.safetensors")
+    saved = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): t for name, t in saved.items()}
+    naming = Naming(saved)
+    replaced, modules = dict(base), dict[str, dict[str, Stored]]()
+    for name, tensor in saved.items():
+        if match := re.fullmatch(rf"(.+)\.({'|'.join(_PARTS)})", name):
+            modules.setdefault(match[1], {})[_PARTS[match[2]]] = tensor
+        else:
+            replaced[_known(naming.key(name), base)] = tensor
+
+    tensors: dict[Key, Stored | Adapted] = dict(replaced)
+    for module, parts in modules.items():
+        key = _known(naming.key(f"{module}.weight"), base)
+        if not {"down", "up"} <= parts.keys():
+            raise InputError(f"the adapter has only one of the two factors of {module}")
+        down, up = parts["down"], parts["up"]
+        # GPT-2's Conv1D is stored transposed whatever the adapter's config says, and so are embeddings.
+        transposed = "lora_embedding" in down.name or bool(re.search(r"\.(c_attn|c_proj|c_fc)$", module))
+        transposed = transposed or (key.layer is not None and config.get("fan_in_fan_out", False))
+        shape = (down.shape[1], up.shape[0]) if transposed else (up.shape[0], down.shape[1])
+        if shape != replaced[key].shape:
+            raise InputError(f"the adapter's {module} has shape {shape}, but the base's has {replaced[key].shape}")
+        scale = _scale(config, module, rank=down.shape[0])
+        tensors[key] = Adapted(replaced[key], down, up, parts.get("magnitude"), scale, transposed)
+    return tensors
+
+
+def _check_supported(config: dict[str, Any]) -> None:
+    advice = "; merge it into its base with PEFT's merge_and_unload, and use that checkpoint"
+    if config.get("peft_type", "LORA") != "LORA":
+        raise InputError(f"it is a {config['peft_type']} adapter, not LoRA{advice}")
+    for option in _UNSUPPORTED:
+        if config.get(option):
+            raise InputError(f"the adapter uses {option}{advice}")
+    if str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
+        raise InputError(f"the adapter was trained on a base changed by {config['init_lora_weights']}{advice}")
+
+
+def _known(key: Key, base: dict[Key, Stored]) -> Key:
+    if key not in base:
+        raise InputError(f"the adapter changes {key}, which its base does not store")
+    return key
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    special = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    return float(next(special, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank))

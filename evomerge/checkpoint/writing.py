@@ -1,0 +1,98 @@
+"""Writing a stock checkpoint, one tensor at a time."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evomerge.checkpoint.tensors import FLOATS
+from evomerge.errors import InputError
+
+SHARD_BYTES = 5 * 10**9
+Shapes = dict[str, tuple[int, ...]]
+
+
+def write_checkpoint(
+    folder: Path,
+    shapes: Shapes,
+    dtype: torch.dtype,
+    compute: Callable[[str], torch.Tensor],
+    config: dict[str, Any],
+    companions: list[Path],
+) -> None:
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    check_disk_space(folder, sum(sizes.values()))
+    shards = _split(sizes)
+    files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    with _appearing_whole(folder) as draft:
+        for file, names in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
+            _write_shard(draft / file, {name: shapes[name] for name in names}, dtype, compute)
+        if len(shards) > 1:
+            where = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+            (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        config = {
+            key: value for key, value in config.items() if key not in ("torch_dtype", "_name_or_path", "auto_map")
+        }
+        config["dtype"] = str(dtype).removeprefix("torch.")
+        (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        for companion in companions:
+            shutil.copyfile(companion, draft / companion.name)
+
+
+def check_disk_space(folder: Path, needed: int) -> None:
+    existing = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise InputError(f"the model needs {needed / 1e9:.1f} GB, but {existing} has {free / 1e9:.1f} GB free")
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty; choose another --out")
+
+
+@contextmanager
+def _appearing_whole(folder: Path) -> Iterator[Path]:
+    check_unused(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.draft-", dir=folder.parent) as parent:
+        draft = Path(parent) / folder.name
+        draft.mkdir()
+        yield draft
+        os.replace(draft, folder)
+
+
+def _split(sizes: dict[str, int]) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if filled and filled + size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+    return shards
+
+
+def _write_shard(path: Path, shapes: Shapes, dtype: torch.dtype, compute: Callable[[str], torch.Tensor]) -> None:
+    # The safetensors library wants every tensor of a file in memory at once, so we write the header ourselves.
+    label = next(label for label, known in FLOATS.items() if known == dtype)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": label, "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 64 + 56)  # the data then starts on a cache line
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in shapes:
+            file.write(compute(name).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

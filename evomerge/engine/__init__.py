@@ -1,0 +1,1 @@
+"""Answering token-level requests with stock transformers modules."""

@@ -1,0 +1,100 @@
+"""The one attention function that stock layers call. What it attends to is set by whoever runs the layer."""
+
+from contextvars import ContextVar
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from evomerge.engine.packing import BLOCK, View
+
+IMPLEMENTATION = "evomerge"
+_HAS_TRITON = find_spec("triton") is not None
+
+
+class Attention(NamedTuple):
+    view: View
+    memory: Tensor | None  # keys and values, [2, rows, heads, width]; None if the tokens see only one another
+    rows: slice | Tensor  # where these tokens' own keys and values go
+
+
+# A context variable, because not every family's layers pass extra arguments on to their attention.
+current_attention = ContextVar[Attention]("current_attention")
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+    """Tensors are [tokens, heads, width]. A window or soft cap of 0 means none."""
+    view, memory, rows = current_attention.get()
+    if memory is not None:
+        memory[0, rows], memory[1, rows] = key, value
+        key, value = memory
+    if query.is_cuda and _HAS_TRITON and memory is not None:
+        from evomerge.engine.attention_kernel import attend_in_place
+
+        return attend_in_place(view, query, key, value, scale, window, softcap)
+    return _attend_gathered(view, query, key, value, scale, window, softcap)
+
+
+# Opaque to the compiler, so that one compiled layer serves scoring, prefill and decoding, at any depth of any path.
+_attend_op = torch.library.custom_op("evomerge::attend", _attend, mutates_args=())
+_attend_op.register_fake(lambda query, *_: torch.empty_like(query))
+
+
+def _stock_interface(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    attend = _attend_op if torch.compiler.is_compiling() else _attend
+    output = attend(
+        query[0].transpose(0, 1).contiguous(),
+        key[0].transpose(0, 1),
+        value[0].transpose(0, 1),
+        kwargs.get("scaling") or query.shape[-1] ** -0.5,
+        kwargs.get("sliding_window") or 0,
+        kwargs.get("softcap") or 0.0,
+    )
+    return output[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _stock_interface)
+
+
+def _attend_gathered(
+    view: View, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+) -> Tensor:
+    blocks, seen = view.rows.shape
+    _, key_heads, width = key.shape
+    key, value = (
+        t.index_select(0, view.rows.flatten()).view(blocks, seen, -1, width).transpose(1, 2) for t in (key, value)
+    )
+    if (window, query.dtype) not in view.masks:
+        hidden = ~_visible(view, window)[:, None]
+        view.masks[window, query.dtype] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
+    mask = view.masks[window, query.dtype]
+    # While decoding, the heads that share keys stand in for a block's tokens, so each key is read once.
+    decoding = view.ends is None
+    heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
+    if softcap or (query.is_cuda and query.requires_grad):  # a GPU's fused backward pass does not repeat exactly
+        key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
+        scores = (heads @ key.mT).float() * scale
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        output = (scores + mask).softmax(-1).to(value.dtype) @ value
+    else:
+        output = torch.nn.functional.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
+    return (output if decoding else output.transpose(1, 2)).reshape(query.shape).contiguous()
+
+
+def _visible(view: View, window: int) -> Tensor:
+    """[blocks, queries, keys]."""
+    blocks, seen = view.rows.shape
+    slots, counts = torch.arange(seen, device=view.rows.device), view.counts[:, None, None]
+    visible = slots < counts
+    if view.ends is None or view.positions is None:
+        distance = counts - 1 - slots
+    else:
+        keys = view.rows[:, None]
+        queries = torch.arange(view.first, view.first + blocks * BLOCK, device=keys.device).view(blocks, BLOCK, 1)
+        visible = visible & (keys <= queries) & (queries < view.ends[keys])
+        distance = view.positions[queries] - view.positions[keys] if window else visible
+    return visible & (distance < window) if window else visible

@@ -1,0 +1,56 @@
+"""Taking a prefix tree through models, a layer at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from evomerge.engine.attention import Attention
+from evomerge.engine.live import Weights
+from evomerge.engine.packing import Chunk
+from evomerge.merge.terms import Model
+
+AroundLayer = Callable[[int, Tensor], AbstractContextManager[None]]
+
+
+def run_tree(
+    weights: Weights, models: Sequence[Model], chunks: list[Chunk], around_layer: AroundLayer | None = None
+) -> list[list[Tensor]]:
+    """Each model's last hidden states, by chunk. Models that begin alike share that work.
+
+    `around_layer` is given each layer's depth and the memory that its keys and values are written to.
+    """
+    decoder = weights.decoder
+    memory = torch.empty(2, chunks[-1].nodes.stop, *decoder.key_shape, dtype=decoder.dtype, device=decoder.device)
+    calls = []
+
+    @cache
+    def enter(ends: tuple) -> list[Tensor]:
+        entry = weights.entry(ends)
+        hidden, calls[:] = zip(*(decoder.enter(entry, chunk.tokens, chunk.positions) for chunk in chunks), strict=True)
+        return list(hidden)
+
+    with weights.together():
+        states = [enter(model.ends) for model in models]
+    enter.cache_clear()
+
+    for depth in range(max(len(model.layers) for model in models)):
+        alike: dict[tuple, list[int]] = {}
+        for index, model in enumerate(models):
+            if depth < len(model.layers):
+                alike.setdefault((id(states[index]), model.layers[depth]), []).append(index)
+        with weights.together():
+            for (_, layer), members in alike.items():
+                bound = weights.layer(layer)
+                with around_layer(depth, memory) if around_layer else nullcontext():
+                    after = [
+                        decoder.run_layer(bound, hidden, call, Attention(chunk.view, memory, chunk.nodes))
+                        for hidden, call, chunk in zip(states[members[0]], calls, chunks, strict=True)
+                    ]
+                for index in members:
+                    states[index] = after
+    for chunk in chunks:
+        chunk.view.masks.clear()
+    return states

@@ -1,0 +1,97 @@
+"""The stock path: whole transformers models and their own `generate`. It is slow, and serves any causal model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+from evomerge.checkpoint.layer_config import stock_config
+from evomerge.engine.requests import Generate, Likelihood, Tokens
+from evomerge.engine.stopping import Stopper
+from evomerge.errors import InputError
+
+
+def load_stock(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, **placement: Any) -> Any:
+    stock = stock_config(config)
+    if type(stock) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"a {stock.model_type} model is not a causal language model")
+    if getattr(stock, "attn_logit_softcapping", None):
+        placement["attn_implementation"] = "eager"  # SDPA cannot cap
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock)].from_pretrained(
+        None, config=stock, state_dict=tensors, dtype=dtype, output_loading_info=True, **placement
+    )
+    if report["missing_keys"]:
+        raise InputError(f"the checkpoints lack {min(report['missing_keys'])}, which a {stock.model_type} model needs")
+    return model
+
+
+def score(model: Any, requests: Sequence[Likelihood], batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    sums, greedy = np.zeros(len(requests)), np.ones(len(requests), bool)
+    lengths = {index: len(request.tokens) for index, request in enumerate(requests) if request.scored}
+    for batch in _batches(lengths, batch_tokens):
+        tokens, mask = _padded([requests[index].tokens[:-1] for index in batch], "right", model.device)
+        for index, logits in zip(batch, model(tokens, attention_mask=mask, use_cache=False).logits, strict=True):
+            whole, scored = requests[index]
+            logits = logits[len(whole) - 1 - scored : len(whole) - 1].float().log_softmax(-1)
+            targets = torch.tensor(whole[-scored:], device=logits.device)
+            sums[index] = logits.gather(1, targets[:, None]).sum().item()
+            greedy[index] = torch.equal(logits.argmax(-1), targets)
+    return sums, greedy
+
+
+def generate(
+    model: Any, requests: Sequence[Generate], generation_config: dict[str, Any], stopper: Stopper, batch_tokens: int
+) -> list[str | None]:
+    model.generation_config = GenerationConfig.from_dict(generation_config | {"max_length": None})
+    texts: list[str | None] = [None] * len(requests)
+
+    def kind(index: int) -> str:
+        return repr((requests[index].max_tokens, requests[index].stops, requests[index].options))
+
+    for _, indices in groupby(sorted(range(len(requests)), key=kind), kind):
+        lengths = {index: len(requests[index].prompt) + requests[index].max_tokens for index in indices}
+        for batch in _batches(lengths, 8 * batch_tokens):
+            for index, text in zip(batch, _generate_batch(model, [requests[i] for i in batch], stopper), strict=True):
+                texts[index] = text
+    return texts
+
+
+def _generate_batch(model: Any, requests: list[Generate], stopper: Stopper) -> list[str | None]:
+    prompts, mask = _padded([request.prompt for request in requests], "left", model.device)
+    first, start, sound = requests[0], prompts.shape[1], [True]
+
+    def is_over(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        over = [stopper.length_if_over(first, answer, len(answer) - 1) for answer in tokens[:, start:].tolist()]
+        return torch.tensor([length is not None for length in over], device=tokens.device)
+
+    def watch(_: Tensor, scores: Tensor) -> Tensor:
+        sound[0] &= not scores.isnan().any()
+        return scores if sound[0] else torch.zeros_like(scores)
+
+    criteria: list[Callable[..., Tensor]] = [is_over]
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if prompts.is_cuda else []):
+        torch.manual_seed(first.seed)
+        settings = {"pad_token_id": stopper.tokenizer.eos_token_id, **dict(first.options)}
+        output = model.generate(
+            prompts, attention_mask=mask, max_new_tokens=first.max_tokens, stopping_criteria=criteria,
+            logits_processor=[watch], **settings,
+        )  # fmt: skip
+    answers = output[:, start:].tolist()
+    return [stopper.text(a[: stopper.length_if_over(first, a, 0)]) if sound[0] else None for a in answers]
+
+
+def _batches(lengths: dict[int, int], batch_tokens: int) -> Iterator[list[int]]:
+    order = sorted(lengths, key=lambda index: -lengths[index])
+    while order:
+        count = max(1, batch_tokens // lengths[order[0]])
+        yield order[:count]
+        del order[:count]
+
+
+def _padded(sequences: list[Tokens], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(s) for s in sequences], True, -1, side).to(device)
+    return tokens.clamp_min(0), (tokens >= 0).long()

@@ -1,0 +1,1 @@
+"""lm-eval tasks to requests, and answers to scores."""

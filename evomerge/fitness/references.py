@@ -1,0 +1,106 @@
+"""What a good answer to a document is, so that a model can be ranked by how likely it finds that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evomerge.engine.requests import Generate, Likelihood
+from evomerge.fitness.subject import UNMARKED, Document
+
+# Log-likelihood is counted per token, so that long answers do not drown short ones, but over at least this many.
+_LEAST_TOKENS = 4
+
+
+class Text(NamedTuple):
+    requests: tuple[Likelihood, ...]
+
+    def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
+        """The document's value, and its slope along each request's log-likelihood."""
+        tokens = max(_LEAST_TOKENS, sum(request.scored for request in self.requests))
+        return float(log_likelihoods.sum()) / tokens, np.full(len(self.requests), 1 / tokens)
+
+
+class Choices(NamedTuple):
+    """The likelihood of a right choice among all the choices."""
+
+    requests: tuple[Likelihood, ...]
+    right: np.ndarray
+    factors: np.ndarray  # for a metric that evens out the choices' lengths
+
+    def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
+        every = log_likelihoods * self.factors
+        right = np.where(self.right, every, -np.inf)
+        every_total, right_total = np.logaddexp.reduce(every), np.logaddexp.reduce(right)
+        slopes = (np.exp(right - right_total) - np.exp(every - every_total)) * self.factors
+        return float(right_total - every_total) / _LEAST_TOKENS, slopes / _LEAST_TOKENS
+
+
+Reference = Text | Choices
+
+
+def given_reference(document: Document) -> Reference | None:
+    """The reference that the task itself provides."""
+    if document.subject.output_type == "multiple_choice":
+        return _choices(document)
+    if document.subject.output_type == "generate_until":
+        target = target_text(document)
+        if target is None:
+            return None
+        context, task = document.instances[0].args[0], document.subject.task
+        return written_reference(document, ("" if context[-1:].isspace() else task.config.target_delimiter) + target)
+    return Text(_likelihoods(document))
+
+
+def target_text(document: Document) -> str | None:
+    task = document.subject.task
+    if task.config.doc_to_target is None:
+        return None
+    target = task.doc_to_target(document.row)
+    target = target[0] if isinstance(target, list) and target else target
+    if isinstance(target, int) and task.config.doc_to_choice is not None:
+        target = task.doc_to_choice(document.row)[target]
+    return str(target).strip() or None
+
+
+def written_reference(document: Document, answer: str) -> Text | None:
+    """An answer with the line break or end token that closes it, because a model must also know when to stop."""
+    request, encoder = document.requests[0][0], document.subject.encoder
+    assert isinstance(request, Generate)
+    ending = next(
+        (stop for stop in request.stops if stop.isspace()), "" if request.stops else encoder.tokenizer.eos_token
+    )
+    likelihood = encoder.likelihood(document.instances[0].args[0], answer + ending)
+    return Text((likelihood,)) if likelihood.scored else None
+
+
+def _likelihoods(document: Document) -> tuple[Likelihood, ...]:
+    return tuple(request for requests in document.requests for request in requests if isinstance(request, Likelihood))
+
+
+def _choices(document: Document) -> Choices | None:
+    subject, task = document.subject, document.subject.task
+    texts = task.doc_to_choice(document.row)
+    if task.config.process_results is None:
+        gold = task.doc_to_text(document.row) if task.multiple_input else task.doc_to_target(document.row)
+        golds = gold if isinstance(gold, list) else [gold]
+        right = np.array([index in golds or text in golds for index, text in enumerate(texts)])
+    else:
+        right = _preferred_by_metric(document, len(texts))
+    if right.all() or not right.any():
+        return None
+    lengths = np.array([max(1, len(text)) for text in texts])
+    factors = lengths.mean() / lengths if subject.metric in ("acc_norm", "acc_bytes") else np.ones(len(texts))
+    return Choices(_likelihoods(document)[: len(texts)], right, factors)
+
+
+def _preferred_by_metric(document: Document, count: int) -> np.ndarray:
+    """A task that grades in its own way may have a dummy target, so we ask what it makes of each choice."""
+    subject, instances = document.subject, range(len(document.instances))
+    sure_of: Sequence[list[list[tuple[float, bool]]]] = [
+        [[(-0.01, True) if index == choice else (-20.0, False)] for index in instances] for choice in range(count)
+    ]
+    values = subject.grade([document] * count, sure_of)
+    scores = np.array([0.0 if value is UNMARKED else subject.aggregate([value]) for value in values])
+    scores = scores if subject.higher_is_better else -scores
+    return scores > (scores.max() + scores.min()) / 2

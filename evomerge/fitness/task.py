@@ -1,0 +1,66 @@
+"""A task of the recipe: one lm-eval task or a whole group, with its documents."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from evomerge.errors import InputError
+from evomerge.fitness.settings import TaskSettings
+from evomerge.fitness.subject import UNMARKED, Document, Subject
+
+if TYPE_CHECKING:
+    from evomerge.fitness.references import Reference
+
+
+@dataclass(eq=False)
+class Task:
+    settings: TaskSettings
+    documents: list[Document]  # all that a search may see, in an order shuffled by the seed
+    holdout: list[Document]
+    weight_by_size: bool  # how a group averages its tasks
+    references: "dict[Document, Reference | None]" = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def metric(self) -> str:
+        return self.documents[0].subject.metric
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.documents[0].subject.higher_is_better else -1
+
+    @property
+    def guides_search(self) -> bool:
+        return self.settings.weight > 0 or self.settings.at_least is not None
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the metric is itself a likelihood."""
+        return self.documents[0].subject.output_type == "loglikelihood_rolling" or self.metric == "perplexity"
+
+    def score(self, documents: Sequence[Document], values: Sequence[Any]) -> float:
+        """The metric over just these documents: one such as perplexity or BLEU is not a mean of their values."""
+        by_subject: dict[Subject, list[Any]] = {}
+        for document, value in zip(documents, values, strict=True):
+            if value is None:
+                return math.nan
+            if value is not UNMARKED:
+                by_subject.setdefault(document.subject, []).append(value)
+        if not by_subject:
+            return math.nan
+        shares = [len(values) if self.weight_by_size else 1 for values in by_subject.values()]
+        scores = [_aggregate(subject, values) for subject, values in by_subject.items()]
+        return sum(share / sum(shares) * score for share, score in zip(shares, scores, strict=True))
+
+
+def _aggregate(subject: Subject, values: list[Any]) -> float:
+    try:
+        return float(subject.aggregate(values))
+    except OverflowError:  # the perplexity of a model that is no use at all
+        return math.inf
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{subject.metric} of {subject.name} does not come to one number: {error}") from error

@@ -1,0 +1,1 @@
+"""Spaces, optimisers, stages, the verdict and the run folder."""

@@ -1,0 +1,136 @@
+"""A whole search: the stages in turn, then the verdict."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from evomerge.checkpoint.compatibility import check_same_depth
+from evomerge.checkpoint.layer_config import check_movable
+from evomerge.errors import InputError, blaming
+from evomerge.fitness.evaluator import Sample
+from evomerge.fitness.objective import Objective
+from evomerge.fitness.task import Task
+from evomerge.merge.description import Blend, Merge, Step
+from evomerge.merge.folding import check_foldable
+from evomerge.merge.library import Library, freezing
+from evomerge.search.documents import divide
+from evomerge.search.evolution import CHECK_EVERY, sample_size
+from evomerge.search.forecast import GRADIENT_COST, Work
+from evomerge.search.optimizers import check_pymoo
+from evomerge.search.settings import Stage
+from evomerge.search.stage import StageOutcome, StageSearch, saved_step
+from evomerge.search.verdict import Verdict, judge
+from evomerge.search.warm_start import DOCUMENTS_PER_STEP, count_steps
+from evomerge.search.workbench import Clock, Workbench
+
+_FINALISTS, _PLAIN_MERGES, _USUAL_POPULATION = 4, 3, 10
+
+
+@dataclass(frozen=True)
+class Agenda:
+    stages: Sequence[Stage]
+    tasks: Sequence[Task]
+    stage_tasks: Mapping[str, Sequence[Task]]
+    minutes: float | None
+    is_default: bool  # the recipe named no stages
+
+
+@dataclass(frozen=True)
+class Findings:
+    stages: dict[str, StageOutcome]
+    fronts: dict[str, list[Merge]]
+    verdict: Verdict | None
+
+
+def check_agenda(agenda: Agenda, library: Library, base: str | None) -> None:
+    """Finds, from headers alone, what would stop a stage later."""
+    routed: set[str] = set()
+    for stage in agenda.stages:
+        models = stage.models or []
+        divide(stage, agenda.stage_tasks[stage.name])
+        with blaming(f"stage '{stage.name}'"):
+            if stage.optimizer == "nsga2":
+                check_pymoo()
+            if stage.start is not None and (space := saved_step(stage).space) != stage.space:
+                raise InputError(f"it searches {stage.space}, but the merge that it starts from is {space}")
+            if stage.space == "data_flow":
+                check_movable(library.config)
+                if stage.scaling != "none":
+                    check_foldable(library.config["model_type"])
+            elif not routed.intersection(models):
+                check_same_depth({n: library.sources[n] for n in [*models, base] if n in library.sources})
+            names = [str(key) for key in library.template.tensors]
+            for pattern in stage.freeze:
+                if not any(map(freezing([pattern]).search, names)):
+                    raise InputError(
+                        f"freeze: no tensor's name contains '{pattern}'; they look like {names[len(names) // 2]}"
+                    )
+        if stage.space == "data_flow" or routed.intersection(models):
+            routed.add(stage.name)
+
+
+def planned_work(agenda: Agenda, sources: int, device: str) -> list[Work]:
+    work = []
+    for stage in agenda.stages:
+        search, selection = divide(stage, agenda.stage_tasks[stage.name])
+        sample = sum(min(len(pool.documents), sample_size(stage, device)) for pool in search)
+        open_ended = math.inf if stage.minutes else CHECK_EVERY * _USUAL_POPULATION * (1 if stage.warm_start else 6)
+        steps = count_steps(stage, search) * (2 if stage.space == "data_flow" else 1)
+        ranked = (stage.candidates or open_ended) * sample + steps * DOCUMENTS_PER_STEP * GRADIENT_COST
+        finalists = _FINALISTS + _PLAIN_MERGES * (stage is agenda.stages[-1])
+        seconds = 60 * min(stage.minutes or math.inf, (agenda.minutes or math.inf) / len(agenda.stages))
+        work.append(
+            Work(ranked, finalists * sum(len(each.documents) for each in selection), seconds, not stage.has_budget)
+        )
+    return [*work, Work(judged=(sources + 2) * sum(len(task.holdout) for task in agenda.tasks))]
+
+
+def run_search(bench: Workbench, agenda: Agenda) -> Findings:
+    whole, outcomes, fronts = Clock(60 * (agenda.minutes or math.inf)), {}, {}
+    for index, stage in enumerate(agenda.stages):
+        clock = Clock(min(60 * (stage.minutes or math.inf), whole.left / (len(agenda.stages) - index)))
+        rivals = list(plain_merges(bench, stage.name).items()) if agenda.is_default else []
+        outcomes[stage.name] = outcome = StageSearch(bench, stage, agenda.stage_tasks[stage.name], clock).run(rivals)
+        fronts[stage.name] = [bench.library.describe(point.step) for point in outcome.front]
+        bench.library.add(outcome.winner.step)
+    return Findings(outcomes, fronts, _verdict(bench, agenda) if all(task.holdout for task in agenda.tasks) else None)
+
+
+def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
+    """What people try before they search."""
+    sources, base = bench.sources, bench.base
+    if len(sources) < 2 or len({bench.library.sources[each].depth for each in [*sources, base or sources[0]]}) > 1:
+        return {}
+    ones = dict.fromkeys(sources, 1.0)
+    merges = {"plain average": {"method": "linear", "normalize": True}}
+    if base is not None:
+        merges["plain sum"] = {"method": "task_arithmetic", "base": base}
+        merges["plain TIES"] = {
+            "method": "ties",
+            "base": base,
+            "normalize": True,
+            "densities": dict.fromkeys(sources, 0.5),
+        }
+    return {label: Blend.model_validate({"name": name, "weights": ones} | keys) for label, keys in merges.items()}
+
+
+def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
+    last, library = agenda.stages[-1], bench.library
+    bench.progress.begin("choosing the best plain merge")
+    bench.evaluator.engine.store.prefer(library.models[name] for name in library.sources)
+    _, selection = divide(last if last.fitness is None else Stage(name="verdict", space="parameters"), agenda.tasks)
+    objective = Objective(agenda.tasks, bench.score_named(bench.sources, selection))
+    plain = plain_merges(bench, last.name)
+    standings = dict(
+        zip(plain, map(objective.standing, bench.score_exactly(list(plain.values()), selection)), strict=True)
+    )
+
+    bench.progress.begin("scoring the holdout")
+    holdout = [Sample(task, tuple(task.holdout)) for task in agenda.tasks]
+    rivals = bench.score_named(bench.sources, holdout)
+    floors = Objective(agenda.tasks, rivals)
+    if plain:
+        best = max(plain, key=standings.__getitem__)
+        rivals[best] = bench.score_exactly([plain[best]], holdout)[0]
+    winner = bench.score_named([last.name], holdout)[last.name]
+    return judge(winner, rivals, objective, floors, bench.seed)

@@ -1,0 +1,66 @@
+"""Spending documents where they can change a ranking."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evomerge.fitness.evaluator import Evaluator, Result, Sample
+from evomerge.fitness.objective import Objective
+from evomerge.merge.terms import Model
+
+_FOLDS = 8
+_CLEARLY = 1.5  # standard errors
+
+
+class Finished(NamedTuple):
+    place: int  # in the population
+    rounds: int
+    result: Result
+
+
+def race(
+    evaluator: Evaluator, objective: Objective, models: Sequence[Model], rounds: Sequence[Sequence[Sample]]
+) -> Iterator[Finished]:
+    """Scores the models round by round. One that is clearly outside the better half, which is all that counts, stops."""
+    results: dict[int, Result] = {}
+    running = list(range(len(models)))
+    for number, samples in enumerate(rounds, 1):
+        for place, result in zip(running, evaluator.run([models[place] for place in running], samples), strict=True):
+            results[place] = results[place] + result if place in results else result
+            if number == len(rounds):
+                yield Finished(place, number, results[place])
+        if number < len(rounds):
+            behind = _clearly_behind(objective, {place: results[place] for place in running}, len(models) // 2)
+            yield from (Finished(place, number, results[place]) for place in behind)
+            running = [place for place in running if place not in behind]
+
+
+def is_mostly_noise(objective: Objective, results: Sequence[Result]) -> bool:
+    """Whether the luck of the sample explains most of the differences between these candidates."""
+    folds = np.array([_by_fold(objective, result) for result in results])
+    folds = folds[np.isfinite(folds).all(1)]
+    if min(folds.shape) < 2:
+        return False
+    paired = folds - folds.mean(0)
+    return bool(paired.mean(1).var() <= 1.5 * paired.var(1, ddof=1).mean() / folds.shape[1])
+
+
+def _clearly_behind(objective: Objective, results: dict[int, Result], parents: int) -> list[int]:
+    order = sorted(results, key=lambda place: -objective.fitness(results[place]))
+    last_parent = _by_fold(objective, results[order[parents - 1]])
+    behind = []
+    for place in order[parents:]:
+        folds = _by_fold(objective, results[place])
+        if not np.isfinite(folds).all():
+            behind.append(place)
+        elif len(gaps := last_parent - folds) > 1 and gaps.mean() > _CLEARLY * gaps.std(ddof=1) / math.sqrt(len(gaps)):
+            behind.append(place)
+    return sorted(behind)
+
+
+def _by_fold(objective: Objective, result: Result) -> np.ndarray:
+    """The mean merit on disjoint parts of the sample, whose scatter measures its noise under any metric."""
+    count = min(_FOLDS, max(len(marks.values) for marks in result.marks))
+    return np.array([objective.mean(result.take(slice(fold, None, count))) for fold in range(count)])

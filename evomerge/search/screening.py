@@ -1,0 +1,49 @@
+"""Where a blend starts, and which inputs are worth blending at all."""
+
+import logging
+from collections.abc import Sequence
+
+from evomerge.fitness.evaluator import Sample
+from evomerge.fitness.objective import Objective
+from evomerge.search.blend_space import PAPER_START, BlendSpace
+from evomerge.search.settings import Stage
+from evomerge.search.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+# An input is tried beside the best one at these sizes. At full size it need only do no harm; at less, it must help.
+_TRIALS = ((1.0, -0.03), (0.2, 0.004), (0.04, 0.004))
+
+
+def screened_space(
+    bench: Workbench, stage: Stage, inputs: Sequence[str], best: str, probe: Sequence[Sample], objective: Objective
+) -> BlendSpace:
+    def space_of(units: dict[str, float], settings: Stage = stage) -> BlendSpace:
+        ordered = {name: units[name] for name in inputs if name in units}
+        return BlendSpace(settings, bench.library, ordered, bench.base, bench.seed)
+
+    def fitness(space: BlendSpace, mixtures: Sequence[dict[str, float]]) -> list[float]:
+        steps = [space.decode(space.mixture(weights)) for weights in mixtures]
+        return [objective.fitness(result) for result in bench.try_out(steps, probe)]
+
+    everyone = dict.fromkeys(inputs, 1.0)
+    if stage.start is not None or not len(space_of(everyone).start):
+        return space_of(everyone)
+    units = {best: 1.0, bench.library.first_routed(inputs) or best: 1.0}
+    trial_space = space_of(everyone, stage.model_copy(update={"bounds": (0.0, 1.0), "genes": "model"}))
+    alone = {name: 0.0 for name in inputs} | {best: PAPER_START}
+    (baseline,) = fitness(trial_space, [alone])
+    for unit, least_gain in _TRIALS:
+        doubtful = [name for name in inputs if name not in units]
+        trials = fitness(trial_space, [alone | {name: unit * PAPER_START} for name in doubtful])
+        units |= {name: unit for name, trial in zip(doubtful, trials, strict=True) if trial >= baseline + least_gain}
+    for name in inputs:
+        if name not in units:
+            log.warning("'%s' only harms the blend, so stage '%s' gives it no weight.", name, stage.name)
+
+    space = space_of(units)
+    if len(space.start):
+        starts = [space.start, space.mixture({best: 1.0})]
+        results = bench.try_out([space.decode(genes) for genes in starts], probe)
+        space.start = max(zip(starts, results, strict=True), key=lambda pair: objective.fitness(pair[1]))[0]
+    return space

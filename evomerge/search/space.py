@@ -1,0 +1,40 @@
+"""What the optimisers need of a search space."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from evomerge.engine.gradient import Gradient
+from evomerge.merge.description import Step
+
+
+class Chart(NamedTuple):
+    """The genes around `origin` that evolution explores, in coordinates where one unit is one σ."""
+
+    origin: np.ndarray
+    axes: np.ndarray  # a σ for each gene, or a row of gene changes for each direction
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.axes)
+
+    def genes(self, point: np.ndarray) -> np.ndarray:
+        return self.origin + (point * self.axes if self.axes.ndim == 1 else point @ self.axes)
+
+
+class Space(Protocol):
+    start: np.ndarray
+    rates: np.ndarray  # each gene's learning rate in a warm start; 0 if it has no gradient
+    has_discrete_genes: bool
+
+    def decode(self, genes: np.ndarray) -> Step: ...
+
+    def encode(self, saved: Step) -> np.ndarray: ...
+
+    def clip(self, genes: np.ndarray) -> np.ndarray: ...
+
+    def pull_back(self, genes: np.ndarray, gradient: Gradient) -> np.ndarray:
+        """The gradient with respect to the genes."""
+
+    def chart(self, origin: np.ndarray, learnt: np.ndarray | None) -> Chart:
+        """`learnt` is the change that a warm start made; after one, only a few directions are left to explore."""

@@ -1,0 +1,172 @@
+"""One stage, from its inputs to its winner."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evomerge.errors import InputError, blaming
+from evomerge.fitness.evaluator import Result, Sample
+from evomerge.fitness.harvest import documents_with_references
+from evomerge.fitness.objective import Objective
+from evomerge.fitness.task import Task
+from evomerge.merge.description import Merge, Step, Unchanged
+from evomerge.search.documents import FIRST_SAMPLE, Deck, divide
+from evomerge.search.evolution import Evolution, trade_offs
+from evomerge.search.route_space import RouteSpace
+from evomerge.search.screening import screened_space
+from evomerge.search.settings import Stage
+from evomerge.search.space import Space
+from evomerge.search.warm_start import climb, count_steps
+from evomerge.search.workbench import Clock, Workbench
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Finalist:
+    origin: str
+    step: Step
+    result: Result
+
+
+@dataclass(frozen=True)
+class StageOutcome:
+    winner: Finalist
+    finalists: list[Finalist]
+    front: list[Finalist]  # only under NSGA-II
+    candidates: int
+    objective: Objective
+
+
+class StageSearch:
+    def __init__(self, bench: Workbench, stage: Stage, tasks: Sequence[Task], clock: Clock) -> None:
+        self._bench, self._stage, self._clock = bench, stage, clock
+        self._rng = np.random.default_rng([bench.seed, len(bench.library.steps)])
+        self._search, self._selection = divide(stage, tasks)
+        self._candidates = 0
+        bench.progress.begin(f"{stage.name}: scoring the inputs")
+        self._baselines = bench.score_named(bench.sources, self._selection)
+        self._objective = Objective(tasks, self._baselines)
+        results = bench.score_named(stage.models or [], self._selection)
+        self._inputs = [name for name, result in results.items() if math.isfinite(self._objective.mean(result))]
+        if not self._inputs:
+            raise InputError(f"every input of stage '{stage.name}' gives NaN")
+        for name in results.keys() - self._inputs:
+            log.warning("'%s' gives NaN, so stage '%s' leaves it out.", name, stage.name)
+        self._best = max(self._inputs, key=lambda name: self._objective.standing(results[name]))
+
+    def run(self, rivals: Sequence[tuple[str, Step]] = ()) -> StageOutcome:
+        """`rivals` are unsearched merges that the winner must also match."""
+        bench, stage = self._bench, self._stage
+        used = [*self._inputs, *([bench.base] if bench.base and stage.space == "parameters" else [])]
+        bench.evaluator.engine.store.prefer(bench.library.models[name] for name in used)
+        entrants = [*self._explore(), (f"input {self._best}", Unchanged(name=stage.name, model=self._best)), *rivals]
+        bench.progress.begin(f"{stage.name}: scoring the finalists")
+        results = bench.score_exactly([step for _, step in entrants], self._selection)
+        finalists = [Finalist(origin, step, result) for (origin, step), result in zip(entrants, results, strict=True)]
+        winner = max(finalists, key=lambda finalist: self._objective.standing(finalist.result))
+        log.info(
+            "Stage '%s' chose %s: fitness %.3f on its selection documents.",
+            stage.name,
+            winner.origin,
+            self._objective.fitness(winner.result),
+        )
+        front = self._front(finalists) if stage.optimizer == "nsga2" else []
+        return StageOutcome(winner, finalists, front, self._candidates, self._objective)
+
+    def _explore(self) -> list[tuple[str, Step]]:
+        bench, stage = self._bench, self._stage
+        taught = self._documents_with_references()
+        probe = [pool.take(slice(2 * FIRST_SAMPLE[bench.device])) for pool in self._pools(taught, stage.rank_by)]
+        space = self._space(probe)
+        if not len(space.start):
+            log.info("The inputs of stage '%s' do not differ in anything that it may change.", stage.name)
+            return []
+        start = space.start if stage.start is None else self._saved_start(space)
+        warm = self._warm_start(space, start, taught, "warm start")
+        # What a warm start has left to gain lies in the difference between the likelihood and the metric.
+        refines = warm is not None and not space.has_discrete_genes
+        pools = self._pools(taught, stage.rank_by or ("metric" if refines else None))
+        chart = space.chart(start, None) if warm is None else space.chart(warm, warm - start)
+        evolution = Evolution(bench, stage, space, chart, pools, self._objective, self._rng)
+        bench.progress.begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", self._clock.deadline)
+        *evolved, checkpoint = evolution.run(self._clock, patience=1 if refines else 3)
+        self._candidates = evolution.candidates
+
+        entrants = [
+            ("the optimiser's find", genes)
+            for genes in [*evolved, checkpoint]
+            if not np.array_equal(genes, chart.origin)
+        ]
+        if entrants and space.has_discrete_genes:
+            polished = self._warm_start(space, entrants[0][1], taught, "scales for the new path")
+            entrants = (
+                entrants if polished is None else [("the optimiser's find, with scales learnt", polished), *entrants]
+            )
+        entrants.append(("the start" if warm is None else "the warm start", chart.origin))
+        return [(origin, space.decode(genes)) for origin, genes in entrants]
+
+    def _documents_with_references(self) -> list[Sample]:
+        bench, stage = self._bench, self._stage
+        if stage.rank_by == "metric" and not stage.warm_start:
+            return []
+        sources, taught = [bench.library.models[name] for name in bench.sources], []
+        for pool in self._search:
+            marks = [m for result in self._baselines.values() for m in result.marks if m.sample.task is pool.task]
+            if documents := documents_with_references(pool, marks, sources, bench.evaluator):
+                taught.append(Sample(pool.task, documents, "likelihood"))
+            else:
+                log.info("%s has too few reference answers, so only its metric guides the search.", pool.task.name)
+        return taught
+
+    def _pools(self, taught: Sequence[Sample], rank_by: str | None) -> list[Sample]:
+        """A floor is a number on the metric's scale, and a perplexity is smooth already."""
+        smoothed = {p.task: p for p in taught if not p.task.is_smooth and p.task not in self._objective.floors}
+        return self._search if rank_by == "metric" else [smoothed.get(pool.task, pool) for pool in self._search]
+
+    def _space(self, probe: Sequence[Sample]) -> Space:
+        if self._stage.space == "data_flow":
+            return RouteSpace(self._stage, self._bench.library, self._inputs, self._best)
+        self._bench.progress.begin(f"{self._stage.name}: choosing the start")
+        return screened_space(self._bench, self._stage, self._inputs, self._best, probe, self._objective)
+
+    def _saved_start(self, space: Space) -> np.ndarray:
+        with blaming(f"stage '{self._stage.name}' cannot start from {self._stage.start}"):
+            return space.encode(saved_step(self._stage))
+
+    def _warm_start(self, space: Space, start: np.ndarray, taught: Sequence[Sample], title: str) -> np.ndarray | None:
+        bench, objective = self._bench, self._objective
+        steps = count_steps(self._stage, taught)
+        if not (steps and taught and space.rates.any() and bench.evaluator.engine.is_fast and self._clock.left > 0):
+            return None
+        clock = Clock(self._clock.left / 2)
+        bench.progress.begin(f"{self._stage.name}: {title}", steps, "steps", clock.deadline)
+        warm = climb(bench, space, start, Deck(taught, self._rng), objective, steps, clock)
+        probe = [pool.take(slice(3 * FIRST_SAMPLE[bench.device])) for pool in self._search]
+        before, after = map(objective.fitness, bench.try_out([space.decode(start), space.decode(warm)], probe))
+        log.info(
+            "Gradient steps took the fitness from %.3f to %.3f on search documents%s.",
+            before,
+            after,
+            ", so they are dropped" * (after < before),
+        )
+        return warm if after >= before and not np.array_equal(warm, start) else None
+
+    def _front(self, finalists: Sequence[Finalist]) -> list[Finalist]:
+        library, objective = self._bench.library, self._objective
+        allowed = [finalist for finalist in finalists if objective.standing(finalist.result)[0]]
+        points = {
+            tuple(trade_offs(self._stage, objective, f.result, library.resolve(f.step))): f for f in allowed[::-1]
+        }
+        beaten = {p for p in points for other in points if other != p and all(np.greater_equal(other, p))}
+        return [points[point] for point in sorted(points.keys() - beaten, reverse=True)]
+
+
+def saved_step(stage: Stage) -> Step:
+    """The stage of the same name in the merge that this stage starts from, or else its last."""
+    assert stage.start is not None
+    steps = Merge.read(stage.start).stages
+    return next((step for step in steps if step.name == stage.name), steps[-1])

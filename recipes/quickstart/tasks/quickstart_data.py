@@ -1,0 +1,48 @@
+"""Two generated tasks: rewriting dates in a house style, and sending tickets to a team."""
+
+import calendar
+import random
+
+import datasets
+
+TEAMS = {
+    "falcon": ["invoice", "receipt", "refund", "payment", "subscription", "discount code"],
+    "otter": ["parcel", "delivery", "courier", "tracking number", "shipment", "pickup slot"],
+    "badger": ["password", "login", "username", "security code", "profile", "account email"],
+    "heron": ["screen", "battery", "charger", "keyboard", "speaker", "camera"],
+    "lynx": ["flight", "hotel room", "rental car", "train seat", "ferry", "airport transfer"],
+}
+OPENINGS = ["", "Hello. ", "Hi there, ", "Urgent: ", "Good morning. ", "Sorry to ask, but ", "Second try: "]
+COMPLAINTS = [
+    "something is wrong with my {}",
+    "can you look into the {}",
+    "I have a question about a {}",
+    "nobody has answered me about the {}",
+    "who can help with my {}",
+    "the {} is not what I expected",
+]
+CLOSINGS = [".", ". Thanks!", ". Please call me.", ", today if possible.", ". It has been a week."]
+EVENTS = ["The lease ends", "We met", "It was signed", "The shop opened", "She retired", "The exam is"]
+
+
+def date(rng):
+    day, month, year = rng.randint(1, 28), rng.randint(1, 12), rng.randint(1960, 2040)
+    name = rng.choice([calendar.month_name, calendar.month_abbr])[month]
+    written = rng.choice([f"{name} {day}, {year}", f"{day} {name} {year}"])
+    return {"text": f"{rng.choice(EVENTS)} on {written}.", "label": f"{year % 100:02}/{month:02}/{day:02}"}
+
+
+def ticket(rng):
+    team = rng.choice(list(TEAMS))
+    complaint = rng.choice(COMPLAINTS).format(rng.choice(TEAMS[team]))
+    return {"text": rng.choice(OPENINGS) + complaint + rng.choice(CLOSINGS), "label": team}
+
+
+def load(kind, **_):
+    """Distinct documents: `train` made the specialists, and `test` is what a search divides up."""
+    rng, documents = random.Random(kind), {}
+    while len(documents) < 2300:
+        document = {"dates": date, "tickets": ticket}[kind](rng)
+        documents[document["text"]] = document
+    rows = list(documents.values())
+    return {"test": datasets.Dataset.from_list(rows[:300]), "train": datasets.Dataset.from_list(rows[300:])}
