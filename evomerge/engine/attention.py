@@ -65,9 +65,9 @@ def _attend_gathered(
 ) -> Tensor:
     blocks, seen = view.rows.shape
     _, key_heads, width = key.shape
-    key, value = (
-        t.index_select(0, view.rows.flatten()).view(blocks, seen, -1, width).transpose(1, 2) for t in (key, value)
-    )
+    # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
+    rows = view.rows.where(torch.arange(seen, device=key.device) < view.counts[:, None], 0).flatten()
+    key, value = (t.index_select(0, rows).view(blocks, seen, -1, width).transpose(1, 2) for t in (key, value))
     if (window, query.dtype) not in view.masks:
         hidden = ~_visible(view, window)[:, None]
         view.masks[window, query.dtype] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)

@@ -16,8 +16,7 @@ class Cache:
         row = 2 * layers * key_shape[0] * key_shape[1]
         rows = len(pool) // row
         self.memory = pool[: rows * row].view(layers, 2, rows, *key_shape)
-        # Masked rows still enter the arithmetic, so none may hold NaN. A CPU only ever masks row 0.
-        self.memory[:, :, : rows if pool.is_cuda else 1] = 0
+        self.memory[:, :, :1] = 0
         self._users = np.zeros(rows, np.int32)
         self._users[:1] = 1
 

@@ -79,6 +79,11 @@ class Decoder:
         parameters = {"layer" + name.removeprefix(prefix): t for name, t in self._names.convert(stored).items()}
         return BoundLayer(module, parameters, layer.scale)
 
+    def unbind(self, module: int, parameters: Parameters) -> dict[str, Tensor]:
+        """Tensors in the form of a layer's converted parameters, by the roles that they are stored under."""
+        named = {f"{self._stack}.{module}{name.removeprefix('layer')}": t for name, t in parameters.items()}
+        return {self._naming.key(name).role: tensor for name, tensor in self._names.revert(named).items()}
+
     def enter(self, entry: Parameters, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Calls]:
         """The hidden states before the first layer, [1, tokens, width], and what else each layer takes."""
         self._gap.calls, self._gap.output = [], None

@@ -211,7 +211,8 @@ class Engine:
 def _spread_placement(plan: MemoryPlan) -> dict[str, Any]:
     """accelerate fills each GPU to three quarters, which leaves room to work in, and keeps the rest on the host."""
     free = {index: torch.cuda.mem_get_info(index)[0] - GPU_CONTEXT_BYTES for index in range(torch.cuda.device_count())}
-    free[plan.device.index] = plan.total
+    if plan.device.type == "cuda":
+        free[plan.device.index] = plan.total
     return {"device_map": "auto", "max_memory": {**{i: size * 3 // 4 for i, size in free.items()}, "cpu": 1 << 60}}
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from evomerge.checkpoint.tensors import Key
 from evomerge.engine.attention import Attention
+from evomerge.engine.decoder import BoundLayer
 from evomerge.engine.live import Weights
 from evomerge.engine.requests import Likelihood
 from evomerge.engine.scoring import ScoringPass, read, sort_requests
@@ -35,14 +36,25 @@ class _Leaves:
     """The tensors of one part of the model; the candidate's own blends take a gradient."""
 
     def __init__(self, weights: Weights, depth: int | None, terms: Terms) -> None:
-        self._tensors = {term: weights.fetch(term) for _, term in terms}
-        self.blends = {
-            Key(depth, role): term
-            for role, term in terms
-            if isinstance(term, Blended) and weights.store.is_computed(term)
-        }
-        self.tensors = [self._tensors[term].requires_grad_() for term in self.blends.values()]
-        self.fetch: Callable[[Term], Tensor] = self._tensors.__getitem__
+        self.depth, self._decoder = depth, weights.decoder
+        self.fetch: Callable[[Term], Tensor] = {term: weights.fetch(term) for _, term in terms}.__getitem__
+        self.blends = {role: t for role, t in terms if isinstance(t, Blended) and weights.store.is_computed(t)}
+        self.tensors = {role: self.fetch(term).requires_grad_() for role, term in self.blends.items()}
+        self._converted_for: int | None = None
+
+    def bind(self, layer: Layer) -> BoundLayer:
+        bound = self._decoder.bind_layer(layer, self.fetch)._replace(scale=1.0)
+        if self.blends and self._decoder.converts(layer):
+            # transformers' conversions pass no gradient on, so it is taken of their results and converted back.
+            self.tensors = {name: tensor.detach().requires_grad_() for name, tensor in bound.parameters.items()}
+            self._converted_for, bound = bound.module, bound._replace(parameters=self.tensors)
+        return bound
+
+    def by_role(self, slopes: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        found = {name: slope for name, slope in zip(self.tensors, slopes, strict=True) if slope is not None}
+        if self._converted_for is not None:
+            found = self._decoder.unbind(self._converted_for, found)
+        return {role: slope for role, slope in found.items() if role in self.blends}
 
 
 class _Recorded(NamedTuple):
@@ -70,18 +82,17 @@ class Differentiator:
         def record(depth: int, layer: Layer, hidden: Tensor) -> _Recorded:
             leaves, hidden = _Leaves(self._weights, depth, layer.terms), hidden.detach().requires_grad_()
             scale = torch.full((), layer.scale, device=plan.device, requires_grad=True)
-            bound = decoder.bind_layer(layer, leaves.fetch)._replace(scale=1.0)
             scaled = (hidden.float() * scale).to(hidden.dtype)
-            output = decoder.run_layer(bound, scaled, calls, Attention(chunk.view, None, chunk.nodes))
+            output = decoder.run_layer(leaves.bind(layer), scaled, calls, Attention(chunk.view, None, chunk.nodes))
             return _Recorded(leaves, hidden, scale, output)
 
         def back(leaves: _Leaves, output: Tensor, slope: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
             with _repeatable():
-                slopes = torch.autograd.grad(output, [*inputs, *leaves.tensors], slope, allow_unused=True)
-            for (key, term), tensor_slope in zip(leaves.blends.items(), slopes[len(inputs) :], strict=True):
-                if tensor_slope is not None:
-                    with torch.no_grad():
-                        parts = self._weights.store.run(self._reduce, term, tensor_slope.contiguous())
+                slopes = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], slope, allow_unused=True)
+            with torch.no_grad():
+                for role, tensor_slope in leaves.by_role(slopes[len(inputs) :]).items():
+                    parts = self._weights.store.run(self._reduce, leaves.blends[role], tensor_slope.contiguous())
+                    key = Key(leaves.depth, role)
                     found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
             return slopes[: len(inputs)]
 

@@ -5,7 +5,12 @@ from typing import Any
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 
 class ParameterNames:
@@ -40,3 +45,6 @@ class ParameterNames:
             converted = conversion.convert(target, model=self._model, config=self._model.config)
             parameters |= {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
         return parameters
+
+    def revert(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        return dict(revert_weight_conversion(self._model, parameters))

@@ -35,7 +35,7 @@ class Blend(Settings):
     seed: int = 0
     freeze: tuple[str, ...] = ()
     weights: dict[str, float | dict[str, float]] = Field(min_length=1)
-    densities: dict[str, Density | dict[str, Density]] = {}
+    densities: dict[str, Density | dict[str, Density]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -13,7 +13,7 @@ from evomerge.merge.methods import Method, Operands
 # Pieces that stay in a CPU core's cache, or that keep a GPU busy without much scratch memory.
 PIECE = {"cpu": 1 << 17, "cuda": 1 << 23}
 # About as many input entries as run uncompiled in the time that compiling takes.
-WORTH_COMPILING = {"cpu": 10**9, "cuda": 10**10}
+WORTH_COMPILING = {"cpu": 3 * 10**9, "cuda": 10**10}
 
 
 def blend(method: Method, normalize: bool, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:

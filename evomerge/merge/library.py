@@ -134,9 +134,10 @@ def _along(frame: Model, model: Model, stand_in: Model) -> Model:
 
 def _blend_term(blend: Blend, tensor: str, base: Term, inputs: tuple[Term, ...]) -> Term:
     method = METHODS[blend.method]
-    if (method.needs_base or blend.normalize) and all(term == inputs[0] for term in inputs):
-        if inputs[0] == base or not method.needs_base:
-            return inputs[0]
+    if not method.needs_base:
+        base = inputs[0]
+    if (method.needs_base or blend.normalize) and all(term == base for term in inputs):
+        return base
 
     def at_tensor(coefficient: float | dict[str, float]) -> float:
         if isinstance(coefficient, dict) and tensor not in coefficient:
@@ -146,7 +147,7 @@ def _blend_term(blend: Blend, tensor: str, base: Term, inputs: tuple[Term, ...])
     return Blended(
         blend.method,
         blend.normalize,
-        base if method.needs_base else inputs[0],
+        base,
         inputs,
         tuple(map(at_tensor, blend.weights.values())),
         tuple(at_tensor(blend.densities.get(name, 1.0)) for name in blend.weights),

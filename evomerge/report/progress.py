@@ -35,7 +35,7 @@ class Meter:
         now = time.monotonic()
         rate = self._done / max(now - self._began, 1e-9)
         parts = [f"{self._done}{f'/{self._total}' if self._total else ''} {self._unit}", f"{rate:.2f}/s"]
-        if best is not None:
+        if best is not None and math.isfinite(best):
             parts.insert(1, f"{'likelihood' if self._unit == 'steps' else 'best'} {best:.4f}")
         left = min((self._total - self._done) / rate if self._total else math.inf, self._deadline - now)
         parts.append(f"{duration(max(0, left))} left" if math.isfinite(left) else "until it stops improving")

@@ -23,7 +23,7 @@ class Finished(NamedTuple):
 def race(
     evaluator: Evaluator, objective: Objective, models: Sequence[Model], rounds: Sequence[Sequence[Sample]]
 ) -> Iterator[Finished]:
-    """Scores the models round by round. One that is clearly outside the better half, which is all that counts, stops."""
+    """Scores the models round by round. One that is clearly outside the better half goes no further."""
     results: dict[int, Result] = {}
     running = list(range(len(models)))
     for number, samples in enumerate(rounds, 1):
@@ -52,10 +52,10 @@ def _clearly_behind(objective: Objective, results: dict[int, Result], parents: i
     last_parent = _by_fold(objective, results[order[parents - 1]])
     behind = []
     for place in order[parents:]:
-        folds = _by_fold(objective, results[place])
-        if not np.isfinite(folds).all():
-            behind.append(place)
-        elif len(gaps := last_parent - folds) > 1 and gaps.mean() > _CLEARLY * gaps.std(ddof=1) / math.sqrt(len(gaps)):
+        with np.errstate(invalid="ignore"):
+            gaps = last_parent - _by_fold(objective, results[place])
+            is_clear = len(gaps) > 1 and gaps.mean() > _CLEARLY * gaps.std(ddof=1) / math.sqrt(len(gaps))
+        if is_clear or not math.isfinite(objective.fitness(results[place])):
             behind.append(place)
     return sorted(behind)
 

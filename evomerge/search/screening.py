@@ -31,7 +31,7 @@ def screened_space(
         return space_of(everyone)
     units = {best: 1.0, bench.library.first_routed(inputs) or best: 1.0}
     trial_space = space_of(everyone, stage.model_copy(update={"bounds": (0.0, 1.0), "genes": "model"}))
-    alone = {name: 0.0 for name in inputs} | {best: PAPER_START}
+    alone = dict.fromkeys(inputs, 0.0) | {best: PAPER_START}
     (baseline,) = fitness(trial_space, [alone])
     for unit, least_gain in _TRIALS:
         doubtful = [name for name in inputs if name not in units]

@@ -1,0 +1,67 @@
+"""What this machine can do at best, and the least time that some work can therefore take."""
+
+import os
+import platform
+import time
+from pathlib import Path
+
+import torch
+
+from evomerge.api.options import Options
+from evomerge.api.preparing import prepare
+from evomerge.engine.packing import shared_lengths
+from evomerge.engine.requests import Generate
+from evomerge.merge.terms import entries
+from evomerge.recipe.recipe import Recipe
+
+
+def describe(device):
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    names = [line.partition(":")[2].strip() for line in info.splitlines() if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
+
+
+def timed(work, device, repeats):
+    """The quickest of a few runs."""
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def ceilings(device):
+    """Bytes moved and floating-point operations, per second."""
+    side = 8192 if device == "cuda" else 1536
+    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16)
+    source, target = torch.ones(2, 1 << 28, device=device, dtype=torch.bfloat16)
+    copying, multiplying = timed(lambda: target.copy_(source), device, 5), timed(lambda: matrix @ matrix.T, device, 5)
+    return 2 * source.nbytes / copying, 2 * side**3 / multiplying
+
+
+def floors(recipe, bandwidth, flops):
+    """For a merge, and for the scoring: one pass over the weights, and one over the distinct tokens.
+
+    The latter is None where answers end at lengths that cannot be known beforehand.
+    """
+    prepared = prepare(Recipe.read(recipe), Options(device="cpu"))
+    model, config = prepared.library.result, prepared.library.config
+    merging = (len(prepared.library.sources) + 1) * 2 * model.size / bandwidth
+    body = sum(entries(term) for key, term in model.items() if key.layer is not None)
+    head = config["vocab_size"] * config["hidden_size"]
+    requests = [r for task in prepared.agenda.tasks for d in task.documents for each in d.requests for r in each]
+    generations = [request for request in requests if isinstance(request, Generate)]
+    if any(dict(request.options)["do_sample"] for request in generations):
+        return merging, None
+    sequences = sorted(r.prompt[:-1] if isinstance(r, Generate) else r.tokens[:-1] for r in requests)
+    seconds = 2 * body * (sum(map(len, sequences)) - sum(shared_lengths(sequences))) / flops
+    token_bytes = 4 * len(model.layers) * config["num_key_value_heads"] * config["head_dim"]
+    for step in range(max((request.max_tokens for request in generations), default=0)):
+        lengths = [len(request.prompt) + step for request in generations if step < request.max_tokens]
+        seconds += 2 * (body + head) * max(len(lengths) / flops, 1 / bandwidth) + sum(lengths) * token_bytes / bandwidth
+    return merging, seconds

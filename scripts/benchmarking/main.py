@@ -1,0 +1,204 @@
+"""The benchmark's rows, and its table."""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import yaml
+
+os.environ.update(TQDM_DISABLE="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+logging.disable(logging.WARNING)
+
+METHODS = ("dare_ties", "ties", "dare_linear", "task_arithmetic", "linear")
+# Each kind of work, and the batch size that lm-eval gets for it.
+WORK = {"choice": 64, "few_shot": 8, "perplexity": 1, "generation": 250, "long_generation": 64}
+ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply")
+MERGEKIT_YAML = [sys.executable, "-m", "mergekit.scripts.run_yaml"]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description="Times evomerge beside mergekit and lm-eval.")
+    add = parser.add_argument
+    add("--size", default="135m", choices=["tiny", "135m", "1b", "7b"])
+    add("--recipe", type=Path, help="time this one-stage recipe, whole, and not random models")
+    add("--rows", nargs="+", choices=ROWS, default=ROWS)
+    add("--no-peer", nargs="+", choices=ROWS, default=[], help="rows for which the peers would take too long")
+    add("--scale", type=float, default=1.0, help="multiplies the numbers of documents")
+    add("--cap", default="24GB", help="--max-memory for the capped rows")
+    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    add("--folders", nargs="+", type=Path, help="where to keep the models; by default a temporary folder")
+    add("--task-path", type=Path, help="a folder of your own tasks")
+    add("--task", action="append", default=[], metavar="WORK=TASK,...", help="use your tasks for this kind of work")
+    return parser.parse_args()
+
+
+class Benchmark:
+    def __init__(self, arguments, scratch):
+        import torch
+
+        self.arguments, self.scratch = arguments, scratch
+        self.device = "cuda" if torch.cuda.device_count() else "cpu"
+        self.repeats = 1 if arguments.size == "7b" else 2
+        self.rows = []  # name, ours, floor, the peers' jobs, notes
+
+    def apart(self, jobs):
+        """Runs functions in a process of their own, which takes its GPU memory with it."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return list(pool.map(_call, jobs))
+
+    def random_models(self):
+        from transformers import AutoTokenizer
+
+        from benchmarking import hardware, workloads
+
+        arguments, tokenizer = self.arguments, AutoTokenizer.from_pretrained(self.arguments.tokenizer)
+        writing = (workloads.write_models, arguments.size, tokenizer, arguments.folders or [self.scratch], self.device)
+        self.models, self.ceilings = self.apart([writing, (hardware.ceilings, self.device)])
+        workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
+        for row in arguments.rows:
+            try:
+                self.apply(self.saved_merge(), row) if row == "apply" else self.candidate(row)
+            except RuntimeError as error:
+                print(f"{row}: {error}", flush=True)
+
+    def candidate(self, row):
+        from benchmarking import hardware, ours
+
+        work = row.removeprefix("capped_") if row.removeprefix("capped_") in WORK else "choice"
+        own = dict(each.split("=") for each in self.arguments.task).get(work)
+        task_path, tasks = (
+            (self.arguments.task_path.resolve(), own.split(",")) if own else (self.scratch / "tasks", [work])
+        )
+        method = row if row in METHODS else "dare_ties"
+        stage = {"space": "data_flow"} if row == "data_flow" else {"space": "parameters", "method": method}
+        stage |= {"name": "timed", "warm_start": False, "rank_by": "metric", "documents": "all", "candidates": 1000}
+        base, *sources = self.models
+        recipe = {
+            "base": str(self.models[base]),
+            "models": {name: str(self.models[name]) for name in sources},
+            "fitness": {"task_path": str(task_path), "tasks": tasks, "holdout": 0},
+            "stages": [stage],
+        }
+        path = self.scratch / f"{row}.yaml"
+        path.write_text(yaml.safe_dump(recipe))
+        options = ["--max-memory", self.arguments.cap] if row.startswith("capped") else []
+        enough = 2 if "generation" in work else (36 if self.device == "cuda" else 18 if row == "data_flow" else 6)
+        run, seconds, merging = ours.search(path, self.scratch / row, options, enough)
+        merge_floor, score_floor = hardware.floors(path, *self.ceilings)
+        peer_merge = ("merge_seconds", self.peer_config(method), self.device, self.repeats)
+        peer_score = ("score_seconds", self.models[base], task_path, tasks, WORK[work], self.device, 2)
+        if row in METHODS or row == "choice":
+            self.add(row, f"{method} merge", merging, merge_floor, [peer_merge])
+        if row not in METHODS:
+            floor = None if row == "data_flow" or score_floor is None else merge_floor + score_floor
+            notes = f"first candidate after {run.first_line:.0f} s; host {run.host_bytes / 1e9:.1f} GB"
+            notes += f", GPU {run.gpu_bytes / 1e9:.1f} GB" * bool(run.gpu_bytes)
+            peers = [] if options else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
+            self.add(row, f"{row} candidate".replace("_", " "), seconds, floor, peers, notes)
+
+    def own_recipe(self):
+        from benchmarking import ours
+        from evomerge.checkpoint.source import open_sources
+        from evomerge.merge.builder import Builder
+        from evomerge.merge.devices import choose_device
+        from evomerge.merge.export import export
+        from evomerge.merge.library import Library
+        from evomerge.recipe.recipe import Recipe
+
+        recipe = Recipe.read(self.arguments.recipe)
+        self.models = {name: self.scratch / "models" / name for name in recipe.locations}
+        for name, source in open_sources(recipe.locations, recipe.base).items():  # mergekit wants full checkpoints
+            export(Library({name: source}, name), Builder(choose_device("cpu"), source.dtype), self.models[name])
+        run, seconds, _ = ours.search(self.arguments.recipe, self.scratch / "run")
+        tasks, method = [task.name for task in recipe.fitness.tasks], recipe.filled_stages()[0].method
+        peers = [
+            ("merge_seconds", self.peer_config(method), self.device, 2),
+            ("score_seconds", self.scratch / "run" / "model", recipe.fitness.task_path, tasks, 64, self.device, 2),
+        ]
+        self.add("choice", "candidate", seconds, None, peers, f"first candidate after {run.first_line:.0f} s")
+        self.add("choice", "whole run", run.seconds, None, [], f"host {run.host_bytes / 1e9:.1f} GB")
+        self.apply(self.scratch / "run" / "merge.yaml", "apply", method)
+
+    def saved_merge(self):
+        base, *sources = self.models
+        halves = dict.fromkeys(sources, 0.5)
+        merge = {
+            "format": 1,
+            "sources": {name: {"path": str(path)} for name, path in self.models.items()},
+            "stages": [{"name": "m", "space": "parameters", "method": "dare_ties", "base": base, "weights": halves, "densities": halves}],
+            "output": {"like": base, "dtype": "bfloat16"},
+        }  # fmt: skip
+        (self.scratch / "merge.yaml").write_text(yaml.safe_dump(merge))
+        return self.scratch / "merge.yaml"
+
+    def apply(self, merge, row, method="dare_ties"):
+        from benchmarking import ours
+
+        def run(command):
+            measured = ours.run(command, self.scratch / "apply.log")
+            shutil.rmtree(out)
+            return measured
+
+        out, config = self.scratch / "applied", self.scratch / "mergekit.yaml"
+        config.write_text(yaml.safe_dump(self.peer_config(method)))
+        our_run = run([*ours.EVOMERGE, "apply", merge, "--out", out])
+        notes, peer = f"host {our_run.host_bytes / 1e9:.2f} GB", []
+        if row not in self.arguments.no_peer:
+            peer_run = run([*MERGEKIT_YAML, config, out, *["--cuda"] * (self.device == "cuda")])
+            notes, peer = f"{notes} against {peer_run.host_bytes / 1e9:.2f} GB", [peer_run.seconds]
+        self.add(row, "apply, as a process", our_run.seconds, None, peer, notes)
+
+    def peer_config(self, method):
+        base, *sources = map(str, self.models.values())
+        parameters = {"weight": 0.5} | ({"density": 0.5} if method in METHODS[:3] else {})
+        config = {"merge_method": method, "models": [{"model": path, "parameters": parameters} for path in sources]}
+        return config | {"dtype": "bfloat16"} | ({} if method == "linear" else {"base_model": base})
+
+    def add(self, row, name, seconds, floor, peers, notes=""):
+        print(f"{name}: {_seconds(seconds)}; {notes}", file=sys.stderr, flush=True)
+        self.rows.append((name, seconds, floor, [] if row in self.arguments.no_peer else peers, notes))
+
+    def print_table(self):
+        import torch
+        import transformers
+
+        from benchmarking import hardware
+
+        jobs = {repr(job): job for row in self.rows for job in row[3] if isinstance(job, tuple)}
+        times = dict(zip(jobs, self.apart([(_peer, *job) for job in jobs.values()]), strict=True))
+        print(f"{hardware.describe(self.device)}; torch {torch.__version__}, transformers {transformers.__version__}\n")
+        print("| work | evomerge | floor | peers | times faster | notes |\n" + "| --- " * 6 + "|")
+        for name, seconds, floor, peers, notes in self.rows:
+            parts = [times[repr(job)] if isinstance(job, tuple) else job for job in peers]
+            ratio = f"{sum(parts) / seconds:.1f}" if parts and seconds else ""
+            print(
+                f"| {name} | {_seconds(seconds)} | {_seconds(floor)} | {' + '.join(map(_seconds, parts))} | {ratio} | {notes} |"
+            )
+
+
+def _call(job):
+    return job[0](*job[1:])
+
+
+def _peer(name, *arguments):
+    from benchmarking import peers
+
+    return getattr(peers, name)(*arguments)
+
+
+def _seconds(value):
+    return "" if value is None else f"{value:.3g} s"
+
+
+def main():
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(arguments, Path(scratch))
+        benchmark.own_recipe() if arguments.recipe else benchmark.random_models()
+        benchmark.print_table()

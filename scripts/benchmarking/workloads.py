@@ -1,0 +1,80 @@
+"""Random-weight models, and generated tasks with the shapes of common work."""
+
+import json
+import random
+from collections import Counter
+
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+# hidden, intermediate, layers, heads, key-value heads
+SIZES = {
+    "tiny": (64, 128, 2, 4, 2),
+    "135m": (576, 1536, 30, 9, 3),
+    "1b": (2048, 5632, 22, 32, 4),
+    "7b": (4096, 14336, 32, 32, 8),
+}
+SOURCES = ("first", "second", "third")
+_LOADER = """import pathlib, json, datasets
+
+def load(name, **_):
+    rows = json.loads((pathlib.Path(__file__).parent / f"{name}.json").read_text())
+    return {"test": datasets.Dataset.from_list(rows[16:]), "train": datasets.Dataset.from_list(rows[:16])}
+"""
+
+
+def write_models(size, tokenizer, folders, device):
+    """A base and three sources, dealt out over the folders. Those already there are kept."""
+    paths = {name: folders[index % len(folders)] / f"{size}-{name}" for index, name in enumerate(("base", *SOURCES))}
+    if all((path / "tokenizer.json").exists() for path in paths.values()):
+        return paths
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = LlamaConfig(**dict(zip(keys, SIZES[size], strict=True)), **ids, max_position_embeddings=4096)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    for path in paths.values():
+        model.save_pretrained(path, max_shard_size="5GB")
+        tokenizer.save_pretrained(path)
+        for parameter in model.parameters():
+            parameter += 1e-3 * torch.randn_like(parameter)
+    return paths
+
+
+def write_tasks(folder, tokenizer, scale):
+    """One task for each kind of work. `scale` multiplies the numbers of documents."""
+    rng, pieces = random.Random(0), tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    words = [piece for piece in pieces if piece[:1] == " " and piece[1:].isalpha() and piece.isascii()]
+
+    def text(least, most):
+        return "".join(rng.choices(words, k=rng.randint(least, most)))
+
+    # A random model ends an answer when it happens on this string, about once in 400 tokens.
+    triples = Counter(triple for piece in pieces for triple in {piece[i : i + 3] for i in range(len(piece) - 2)})
+    rare = min(sorted(filter(str.isalpha, triples)), key=lambda triple: abs(triples[triple] - len(pieces) / 400))
+    ask = {"doc_to_text": "Message:{{text}}\nAnswer:", "doc_to_target": "label"}
+    choose = ask | {"output_type": "multiple_choice", "metric_list": _metric("acc")}
+    write = ask | {"output_type": "generate_until", "doc_to_target": "{{label}}", "metric_list": _metric("exact_match")}
+    sampled = {"until": [rare], "max_gen_toks": 4000, "do_sample": True, "temperature": 1.0, "top_k": 0}
+    shots = {"num_fewshot": 16, "fewshot_split": "train", "fewshot_config": {"sampler": "first_n"}}
+    perplexity = _metric("word_perplexity", "weighted_perplexity", False)
+    tasks = {
+        "choice": (400, (4, 18), choose | {"doc_to_choice": [text(1, 2).strip() for _ in range(9)]}),
+        "few_shot": (100, (30, 90), choose | shots | {"doc_to_choice": list("ABCD")}),
+        "perplexity": (16, (1000, 3000), {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text", "metric_list": perplexity}),
+        "generation": (250, (40, 96), write | {"generation_kwargs": {"until": ["Message:"], "max_gen_toks": 256}}),
+        "long_generation": (1000, (20, 60), write | {"generation_kwargs": sampled}),
+    }  # fmt: skip
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "rows.py").write_text(_LOADER)
+    for name, (count, lengths, config) in tasks.items():
+        rows = [{"text": text(*lengths), "label": rng.randrange(4)} for _ in range(16 + max(1, round(count * scale)))]
+        (folder / f"{name}.json").write_text(json.dumps(rows))
+        config = {"task": name, "test_split": "test", "dataset_kwargs": {"name": name}} | config
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(config) + "custom_dataset: !function rows.load\n")
+
+
+def _metric(name, aggregation="mean", higher_is_better=True):
+    return [{"metric": name, "aggregation": aggregation, "higher_is_better": higher_is_better}]

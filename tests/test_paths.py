@@ -1,0 +1,144 @@
+"""Data-flow space: paths, scales, and their folding into a stock checkpoint."""
+
+import copy
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from parts import engine_of, library_of, write
+from test_engine import assert_answers_as_stock, requests
+
+from evomerge.merge.description import Blend, Hop, Route
+from evomerge.search.orders import Aligned, Stacked
+from evomerge.search.route_space import RouteSpace
+from evomerge.search.settings import Stage
+
+PATH = [Hop("a", 0), Hop("b", 2, 1.4), Hop("a", 1, 0.6), Hop("a", 1, 1.5), Hop("b", 0, 0.9)]
+DEPTHS = st.lists(st.integers(2, 7), min_size=1, max_size=3)
+
+
+def layers_of(model):
+    return next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+
+
+def scaled_explicitly(folder, path, tokens):
+    """The sources' own layer modules in the path's order, each given what its own model would give it."""
+    sources, calls = {name: tiny.load(folder / name) for name in "ab"}, {}
+    for name, model in sources.items():
+        for index, layer in enumerate(layers_of(model)):
+            keep = lambda _, args, kwargs, key=(name, index): calls.setdefault(key, (args, kwargs)) and None  # noqa: E731
+            layer.register_forward_pre_hook(keep, with_kwargs=True)
+        model(tokens, use_cache=False)
+    hidden = calls["a", 0][0][0]
+    for hop in path:
+        args, kwargs = calls[hop[:2]]
+        hidden = layers_of(sources[hop.model])[hop.layer](hidden * hop.scale, *args[1:], **kwargs)
+    layers_of(sources["a"])[-1].register_forward_hook(lambda *_: hidden)
+    return sources["a"](tokens, use_cache=False).logits
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bloom"])
+def test_the_folded_checkpoint_is_the_explicitly_scaled_path(tmp_path, family):
+    for seed, name in enumerate("ab"):
+        tiny.save(tiny.make_model(family, seed=seed), tmp_path / name)
+    library = library_of(tmp_path, "a", "b")
+    library.add(Route(name="route", ends="a", path=PATH))
+    folded, tokens = tiny.load(write(library, tmp_path / "out")), torch.arange(2, 22)[None]
+    torch.testing.assert_close(folded(tokens).logits, scaled_explicitly(tmp_path, PATH, tokens), rtol=0, atol=2e-3)
+    asked = requests(3)  # the stock model generates with its cache, and the engine scales as it goes
+    assert_answers_as_stock(
+        next(engine_of(library).answer([library.models["route"]], *asked)), folded, *asked, atol=0.02
+    )
+
+
+def test_a_blend_after_a_route_keeps_its_path_and_mixes_each_slots_versions(planted):
+    library = library_of(planted, "base", "a", "b")
+    library.add(Route(name="route", ends="a", path=PATH))
+    library.add(Blend(name="blend", method="task_arithmetic", base="base", weights={"b": 0.3, "route": 0.8}))
+    written, stream = tiny.load(write(library, planted / "out")), np.cumprod([hop.scale for hop in PATH])
+    models = {name: tiny.load(planted / name) for name in ("base", "a", "b")}
+    for slot, hop in enumerate(PATH):
+        base, b, own = (models[name].model.layers[hop.layer].mlp.down_proj.weight for name in ("base", "b", hop.model))
+        expected = (base + 0.3 * (b - base) + 0.8 * (own - base)) / stream[slot]
+        torch.testing.assert_close(written.model.layers[slot].mlp.down_proj.weight, expected)
+
+
+@given(depths=DEPTHS, seed=st.integers(0, 99), most=st.none() | st.integers(2, 9), shift=st.floats(-9, 9))
+def test_any_genes_give_a_path_that_can_run(depths, seed, most, shift):
+    for order in (Aligned(depths, 0, most), Stacked(depths, 2, most)):
+        path = order.path(order.start + shift + 3 * np.random.default_rng(seed).normal(size=len(order.start)))
+        assert 1 <= len(path) <= (most or order.longest) and set(path) <= set(range(sum(depths)))
+        assert order.path(order.encode(path)) == path
+    assert (path[0], path[-1]) == (0, depths[0] - 1)
+
+
+@given(DEPTHS)
+def test_orders_start_from_a_whole_input(depths):
+    aligned, stacked = Aligned(depths, len(depths) - 1, None), Stacked(depths, 3, None)
+    assert aligned.path(aligned.start) == list(range(sum(depths[:-1]), sum(depths)))
+    assert stacked.path(stacked.start) == list(range(depths[0]))
+
+
+def test_the_papers_genes(tmp_path):
+    for name in "ab":
+        tiny.save(tiny.make_model(layers=32), tmp_path / name)
+    library = library_of(tmp_path, "a", "b")
+
+    def space(**keys):
+        return RouteSpace(Stage(name="x", space="data_flow", order="stacked", **keys), library, ["a", "b"], "b")
+
+    paper = space()
+    assert paper.start.tolist() == [2.0] * 32 + [0.0] * (4288 - 32)
+    assert len(space(scaling="neural").start) == 192 + 80
+    genes = paper.start.copy()
+    genes[32 + 5], genes[192 + 30 * 64 + 37] = 0.1, 0.25
+    assert paper.decode(genes).path[-3:] == (Hop("a", 30), Hop("b", 5, 1.25), Hop("a", 31))
+    stream = np.cumprod([hop.scale for hop in paper.decode(paper.start + 0.9).path])
+    assert stream.max() == pytest.approx(10, rel=1e-4)
+
+
+def plant(folder, path, layers=(4, 4)):
+    """Two related models, and a task that this path through them is best at."""
+    first = tiny.make_model(layers=layers[0])
+    second = tiny.perturbed(tiny.make_model(layers=layers[1]), 0.15, 7, only="layers")
+    second.load_state_dict({name: t for name, t in first.state_dict().items() if "layers" not in name}, strict=False)
+    tiny.save(first, folder / "a"), tiny.save(second, folder / "b")
+    library = library_of(folder, "a", "b")
+    library.add(Route(name="target", ends="a", path=path))
+    target = tiny.load(write(library, folder / "target"))
+    tiny.write_task(folder, "prose", "loglikelihood_rolling", tiny.rows_written_by(copy.deepcopy(target), 400))
+
+
+def route(search, folder, models=("a", "b"), **keys):
+    stage = {"name": "route", "space": "data_flow", **keys}
+    return search(tiny.write_recipe(folder, models, ["prose"], holdout=0.1, stages=[stage])).merge["stages"][0]["path"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "path", "layers"),
+    [
+        ({"order": "aligned"}, [("a", 0), ("b", 1), ("a", 2), ("b", 3)], (4, 4)),
+        ({"order": "aligned"}, [("a", 0), ("a", 1), ("a", 1), ("a", 3)], (4, 4)),
+        ({"order": "aligned"}, [("b", 0), ("a", 1), ("a", 2), ("b", 1)], (4, 2)),
+        ({"order": "stacked", "repeats": 2}, [("a", 0), ("a", 1), ("b", 1), ("a", 2)], (3, 3)),
+    ],
+    ids=["swaps", "a skip and a repeat", "different depths", "stacked"],
+)
+def test_a_planted_path_is_found(tmp_path, search, keys, path, layers):
+    plant(tmp_path, [Hop(*hop) for hop in path], layers)
+    found = route(search, tmp_path, scaling="none", candidates=480, population=24, documents=16, **keys)
+    assert [tuple(hop[:2]) for hop in found] == path
+
+
+@pytest.mark.parametrize("warm_start", [False, 80])
+@pytest.mark.parametrize(("order", "scaling"), [("aligned", "matrix"), ("aligned", "neural"), ("stacked", "matrix")])
+def test_a_planted_scale_is_recovered(tmp_path, search, order, scaling, warm_start):
+    plant(tmp_path, [Hop("a", 0), Hop("a", 1, 1.0), Hop("a", 2, 2.0)], (3, 3))
+    keys = {"order": order, "scaling": scaling, "warm_start": warm_start, "max_layers": 3, "documents": 48}
+    keys |= {"candidates": 10} if warm_start else {"candidates": 400, "sigma": 0.1}
+    found = route(search, tmp_path, ["a"], **keys, **({"repeats": 1} if order == "stacked" else {}))
+    assert [hop[1] for hop in found] == [0, 1, 2]
+    assert [hop[2] for hop in found] == pytest.approx([1, 1, 2], rel=0.2)

@@ -1,0 +1,99 @@
+"""Reading checkpoints and adapters, and writing a checkpoint."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from parts import library_of, write
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from evomerge.checkpoint import writing
+from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.source import open_sources
+from evomerge.errors import InputError
+from evomerge.merge.description import Blend
+from evomerge.merge.terms import Blended
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"target_modules": "all-linear"}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 3}},
+        ),
+        ("llama", {"use_dora": True}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
+    ],
+)
+def test_an_adapter_is_what_peft_merges(tmp_path, family, settings):
+    base = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "base"))
+    adapted = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    adapted.save_pretrained(tmp_path / "adapter")
+    written = write(library_of(tmp_path, "base", "adapter"), tmp_path / "out")
+    assert_same_weights(tiny.load(written), adapted.merge_and_unload())
+
+
+def test_shards_in_and_out(tmp_path, monkeypatch):
+    model = tiny.make_model()
+    tiny.save(model, tmp_path / "a", max_shard_size="20KB")
+    monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
+    written = write(library_of(tmp_path, "a"), tmp_path / "out")
+    assert len(list(written.glob("*.safetensors"))) > 2
+    assert_same_weights(tiny.load(written), model)
+
+
+def test_a_checkpoint_saved_without_its_prefix_meets_one_saved_with_it(tmp_path):
+    first, second = tiny.make_model("gpt2"), tiny.make_model("gpt2", seed=1)
+    tiny.save(first, tmp_path / "a")
+    file = tiny.save(second, tmp_path / "b") / "model.safetensors"
+    bare = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(bare | {"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}, file)
+    library = library_of(tmp_path, "b", "a")
+    library.add(Blend(name="mean", method="linear", normalize=True, weights={"a": 1, "b": 1}))
+    for target, other in zip(first.parameters(), second.parameters(), strict=True):
+        target.add_(other).div_(2)
+    assert_same_weights(tiny.load(write(library, tmp_path / "out")), first)
+
+
+def test_only_changed_and_unfrozen_tensors_are_merged(planted):
+    blend = Blend(name="x", method="ties", base="base", weights={"a": 1, "b": 1}, freeze=("layers.1.", "self_*proj"))
+    model = library_of(planted, "base", "a", "b").resolve(blend)
+    merged = [key for key, term in model.items() if isinstance(term, Blended)]
+    assert {key.layer for key in merged} == {0, 2}
+    assert {key.role.split(".")[0] for key in merged} == {"mlp", "input_layernorm", "post_attention_layernorm"}
+
+
+def test_a_hub_source_is_pinned_to_its_commit(tmp_path, monkeypatch):
+    commit, repository = "c0ffee" * 6 + "abcd", tmp_path / "models--someone--tiny"
+    tiny.save(tiny.make_model(), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    source = open_sources({"a": Location.parse("someone/tiny@v2", tmp_path)})["a"]
+    assert source.location == Location(hub="someone/tiny", revision=commit)
+
+
+def test_damaged_and_quantised_checkpoints_are_named(tmp_path):
+    folder = tiny.save(tiny.make_model(), tmp_path / "cut")
+    shutil.copytree(folder, tmp_path / "quantised")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
+    with pytest.raises(InputError, match="cut off"):
+        library_of(tmp_path, "cut")
+    config = tmp_path / "quantised" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"bits": 4}}))
+    with pytest.raises(InputError, match="unquantised"):
+        library_of(tmp_path, "quantised")
