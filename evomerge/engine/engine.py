@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -166,9 +167,14 @@ class Engine:
 
     def _generation(self, model: Model, requests: list[Generate], chooser: Chooser) -> Generation:
         plan, decoder = self.plan, self._live.decoder
-        if self._pool is None:
-            self._pool = torch.empty(plan.cache // plan.dtype.itemsize, dtype=plan.dtype, device=plan.device)
         length = max(len(request.prompt) + request.max_tokens for request in requests)
+        # Whatever the plan says, the longest answer must fit, on however long a path.
+        least = (length + 1) * len(model.layers) * 2 * math.prod(decoder.key_shape)
+        if self._pool is None or len(self._pool) < least:
+            self._pool = None
+            self._pool = torch.empty(
+                max(least, plan.cache // plan.dtype.itemsize), dtype=plan.dtype, device=plan.device
+            )
         if self._stepper is None or self._stepper.length < length:
             self._stepper = Stepper(decoder, plan.sequences, 1 << length.bit_length())
         cache = Cache(self._pool, len(model.layers), decoder.key_shape)

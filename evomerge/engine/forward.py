@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from evomerge.engine.attention import Attention
 from evomerge.engine.live import Weights
 from evomerge.engine.packing import Chunk
-from evomerge.merge.terms import Model
+from evomerge.merge.terms import Model, Terms
 
 AroundLayer = Callable[[int, Tensor], AbstractContextManager[None]]
 
@@ -24,17 +23,14 @@ def run_tree(
     """
     decoder = weights.decoder
     memory = torch.empty(2, chunks[-1].nodes.stop, *decoder.key_shape, dtype=decoder.dtype, device=decoder.device)
-    calls = []
-
-    @cache
-    def enter(ends: tuple) -> list[Tensor]:
-        entry = weights.entry(ends)
-        hidden, calls[:] = zip(*(decoder.enter(entry, chunk.tokens, chunk.positions) for chunk in chunks), strict=True)
-        return list(hidden)
-
+    entered: dict[Terms, list[Tensor]] = {}
     with weights.together():
-        states = [enter(model.ends) for model in models]
-    enter.cache_clear()
+        for ends in dict.fromkeys(model.ends for model in models):
+            entry = weights.entry(ends)
+            first, calls = zip(*(decoder.enter(entry, chunk.tokens, chunk.positions) for chunk in chunks), strict=True)
+            entered[ends] = list(first)
+    states = [entered[model.ends] for model in models]
+    del entered, entry, first
 
     for depth in range(max(len(model.layers) for model in models)):
         alike: dict[tuple, list[int]] = {}

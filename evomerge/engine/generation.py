@@ -14,7 +14,6 @@ from evomerge.engine.packing import Tree, shared_length
 from evomerge.engine.requests import Generate, Tokens
 from evomerge.engine.stepping import Bound, Stepper
 from evomerge.engine.stopping import Stopper
-from evomerge.errors import InputError
 from evomerge.merge.terms import Model
 
 # Steps between two looks at the tokens. Each look leaves a GPU idle, and each step after an answer's end is wasted.
@@ -49,7 +48,10 @@ class _Sequence:
 
 
 class Generation:
-    """Answers requests that share one way of choosing tokens. Creating it queues the first prompts on the device."""
+    """Answers requests that share one way of choosing tokens. Creating it queues the first prompts on the device.
+
+    The cache must be able to hold any one request with its longest answer.
+    """
 
     def __init__(
         self,
@@ -83,12 +85,6 @@ class Generation:
         while self._waiting and len(wave := self._next_wave()) >= min(least, len(self._waiting)):
             self._prefill(wave)
             least = 1
-        if self._waiting and not self._running:
-            request = self._waiting[0].request
-            raise InputError(
-                f"a prompt of {len(request.prompt)} tokens with an answer of {request.max_tokens} does not fit "
-                "the memory that is left for generation; allow more memory, or shorter answers"
-            )
 
     def _next_wave(self) -> list[_Sequence]:
         room = self._cache.free - sum(sequence.headroom for sequence in self._running)
@@ -134,8 +130,6 @@ class Generation:
         steps = min(_LONGEST_BURST[self._plan.device.type], 2 + done // 4, *(s.remaining for s in self._running))
         while self._cache.free < steps * len(self._running):
             self._waiting.appendleft(self._evict(self._running[-1]))
-        if not self._running:
-            raise InputError("an answer outgrew the memory that is left for generation; allow more, or shorter answers")
         batch = list(self._running)
         rows = self._cache.unused_rows(steps * len(batch)).reshape(len(batch), steps)
         self._cache.hold(rows)

@@ -126,10 +126,8 @@ class Differentiator:
             if entered.requires_grad:
                 back(ends, entered, slope)
 
-        by_tensor = torch.stack(list(found.values())).cpu().double().numpy() if found else []
-        return Gradient(
-            value, dict(zip(found, by_tensor, strict=True)), torch.stack(scales[::-1]).cpu().double().numpy()
-        )
+        by_tensor = {key: slopes.cpu().double().numpy() for key, slopes in found.items()}
+        return Gradient(value, by_tensor, torch.stack(scales[::-1]).cpu().double().numpy())
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """One decoding step for a batch, wholly on the device, and its replay as a CUDA graph."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from evomerge.engine.attention import Attention
@@ -53,13 +54,16 @@ class Stepper:
         self, slots: list[int], tokens: list[list[int]], rows: list[np.ndarray], uniform: list[np.ndarray]
     ) -> None:
         where = upload(np.array(slots), self._decoder.device)
-        for table, values, dtype in (
-            (self._tokens, tokens, np.int64), (self._rows, rows, np.int32), (self._uniform, uniform, np.float32)
-        ):  # fmt: skip
+
+        def fill(table: Tensor, values: Sequence[ArrayLike], dtype: type) -> None:
             filled = np.zeros((len(slots), self.length), dtype)
             for line, given in zip(filled, values, strict=True):
-                line[: len(given)] = given
+                line[: np.size(given)] = given
             table[where] = upload(filled, table.device)
+
+        fill(self._tokens, tokens, np.int64)
+        fill(self._rows, rows, np.int32)
+        fill(self._uniform, uniform, np.float32)
 
     def use(self, model: Bound) -> None:
         self._model = model

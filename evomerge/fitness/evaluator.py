@@ -11,7 +11,7 @@ import numpy as np
 from evomerge.engine.engine import Engine
 from evomerge.engine.requests import Answers, Generate, Likelihood
 from evomerge.errors import InputError
-from evomerge.fitness.references import Reference, given_reference
+from evomerge.fitness.references import Reference, closeness, given_reference
 from evomerge.fitness.subject import UNMARKED, Document, Subject
 from evomerge.fitness.task import Task
 from evomerge.merge.terms import Model
@@ -131,7 +131,7 @@ def _mark(sample: Sample, answers: Answers, place: dict[int, int]) -> Marks:
             if answer is None or found is None:
                 values[index] = UNMARKED
             elif np.isfinite(found).all():
-                values[index] = answer.measure(found)[0]
+                values[index] = closeness(answer, found)
         return Marks(sample, values, texts)
 
     scored = list(zip(answers.log_likelihoods.tolist(), answers.greedy.tolist(), strict=True))

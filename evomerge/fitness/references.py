@@ -1,5 +1,6 @@
 """What a good answer to a document is, so that a model can be ranked by how likely it finds that."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,14 @@ class Choices(NamedTuple):
 
 
 Reference = Text | Choices
+
+
+def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
+    """From 0 to 1: for a short answer, the root of its probability.
+
+    Candidates are ranked by this, because in a mean of logarithms a few hopeless documents would outvote the rest.
+    """
+    return math.exp(reference.measure(log_likelihoods)[0] * _LEAST_TOKENS / 2)
 
 
 def given_reference(document: Document) -> Reference | None:

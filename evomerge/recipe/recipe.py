@@ -101,7 +101,7 @@ class Recipe(Settings):
         for stage in stages[:-1]:
             if not any(stage.name in (other.models or []) for other in stages):
                 raise ValueError(f"nothing uses stage '{stage.name}'; name it in a later stage's `models`")
-        for task in (task for each in (self, *stages) if each.fitness for task in each.fitness.tasks):
+        for task in (task for each in (self.fitness, *(s.fitness for s in stages)) if each for task in each.tasks):
             if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.models:
                 raise ValueError(f"at_least: unknown model '{floor.source}'.{suggestion(floor.source, self.models)}")
         return self

@@ -72,10 +72,11 @@ class Evolution:
         rounds = in_rounds(samples, ROUND[self._bench.device]) if self._is_adaptive and len(models) > 2 else [samples]
         if self._fixed is None:
             self._leader = None  # fitness on another sample is not comparable
-        finished: dict[int, Finished] = {}
+        first, finished = self.candidates, dict[int, Finished]()
         for each in race(self._bench.evaluator, self._objective, models, rounds):
             finished[each.place] = each
-            self._record(generation, each, len(rounds), points[each.place], models[each.place])
+            self._record(generation, first + each.place, each, len(rounds), points[each.place], models[each.place])
+            self._bench.forecast.observe(each.result.seconds, sum(len(sample.documents) for sample in samples))
             if clock.left <= 0:
                 break
         if len(finished) < len(points):
@@ -86,7 +87,9 @@ class Evolution:
             self._size = min(self._size * _GROWTH, FIRST_SAMPLE[self._bench.device] * _MOST_GROWTH)
         return True
 
-    def _record(self, generation: int, each: Finished, rounds: int, point: np.ndarray, model: Model) -> None:
+    def _record(
+        self, generation: int, number: int, each: Finished, rounds: int, point: np.ndarray, model: Model
+    ) -> None:
         result, key = each.result, self._outcome(each, model).rank_key
         if self._leader is None or key > self._leader[0]:
             self._leader = key, point
@@ -94,7 +97,7 @@ class Evolution:
             self._best = max(self._best, key[1])
         line = {
             "stage": self._stage.name,
-            "candidate": self.candidates - self.candidates % self._optimizer.population + each.place,
+            "candidate": number,
             "generation": generation,
             "fitness": key[1],
             "scores": result.scores,
@@ -106,7 +109,6 @@ class Evolution:
         }
         self.candidates += 1
         self._bench.record(line)
-        self._bench.forecast.announce(result.seconds / result.documents)
         self._bench.progress.advance(self._best)
 
     def _outcome(self, each: Finished, model: Model) -> Outcome:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,7 +19,6 @@ class Outcome(NamedTuple):
 
 
 class Optimizer(Protocol):
-    population: int
     needs_fixed_documents: bool
 
     def ask(self) -> np.ndarray: ...
@@ -40,7 +40,7 @@ class Cma:
         with warnings.catch_warnings(action="ignore"):  # it warns that it cannot plot
             import cma
 
-        self.population, self._dimensions = population, dimensions
+        self._dimensions = dimensions
         options = {
             "popsize": population,
             "CMA_diagonal": dimensions > _MOST_FOR_FULL_COVARIANCE,
@@ -82,7 +82,6 @@ class Nsga2:
         from pymoo.core.termination import NoTermination
 
         Config.warnings["not_compiled"] = False
-        self.population = population
         first = np.clip(rng.standard_normal((population, dimensions)) * 2, -self._REACH, self._REACH)
         first[0] = 0
         self._problem = Problem(n_var=dimensions, n_ieq_constr=1, xl=-self._REACH, xu=self._REACH)
@@ -113,4 +112,4 @@ def check_pymoo() -> None:
         raise InputError("`optimizer: nsga2` needs pymoo: run `pip install pymoo`") from error
 
 
-OPTIMIZERS: dict[str, type[Cma] | type[Nsga2]] = {"cma": Cma, "nsga2": Nsga2}
+OPTIMIZERS: dict[str, Callable[[int, int, np.random.Generator], Optimizer]] = {"cma": Cma, "nsga2": Nsga2}

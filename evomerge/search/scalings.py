@@ -39,9 +39,9 @@ def matrix_by_depth(depth_of: np.ndarray) -> Scaling:
 def network(layers: int, longest: int, hidden: int = 16) -> Scaling:
     """A hop's log-scale from the two layers' indices and the step, through one hidden layer."""
     rng = np.random.default_rng(0)
-    initial = rng.normal(0, 4, (3, hidden))
+    slopes = rng.normal(0, 4, (3, hidden))
     # Each unit's edge starts somewhere among the hops, so that together they can tell neighbouring hops apart.
-    initial = torch.from_numpy(np.vstack([initial, -(initial * rng.random((3, hidden))).sum(0)]))
+    initial = torch.from_numpy(np.vstack([slopes, -(slopes * rng.random((3, hidden))).sum(0)]))
 
     def log_stream(genes: Tensor, path: Tensor) -> Tensor:
         first, second = initial + 4 * genes[: 4 * hidden].view(4, hidden), genes[4 * hidden :]

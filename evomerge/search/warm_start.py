@@ -62,8 +62,7 @@ def climb(
                 genes = space.clip(start + space.rates * moved.numpy())
                 moved.copy_(torch.from_numpy((genes - start) / np.where(space.rates, space.rates, 1)))
                 recent = [*recent[-9:], gradient.value]
-            if step == 2:
-                bench.forecast.announce((time.perf_counter() - began) / len(batch) / GRADIENT_COST)
+            bench.forecast.observe(time.perf_counter() - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
         bench.progress.advance(float(np.mean(recent)) if recent else None)
     return genes
 
