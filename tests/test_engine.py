@@ -71,10 +71,11 @@ def test_family_answers_as_stock(tmp_path, family):
     assert_answers_as_stock(next(engine.answer([library.result], *asked)), model, *asked)
 
 
-def test_compiled_layers_answer_as_stock(planted):
+def test_compiled_layers_answer_as_stock(planted, caplog):
     library, asked = library_of(planted, "a"), requests()
     answers = next(engine_of(library, compiled=True).answer([library.result], *asked))
     assert_answers_as_stock(answers, tiny.load(planted / "a"), *asked)
+    assert "Running uncompiled" not in caplog.text
 
 
 def test_a_wrong_attention_function_is_caught_at_start_up(planted, monkeypatch):

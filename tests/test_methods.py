@@ -82,13 +82,14 @@ def test_masks_have_their_density_and_are_nested_and_independent():
 
 
 @pytest.mark.parametrize(("method", "normalize"), [("dare_ties", False), ("ties", True), ("task_arithmetic", False)])
-def test_compiled_in_pieces_and_on_any_device_gives_the_same_bits(method, normalize, monkeypatch):
+def test_compiled_in_pieces_and_on_any_device_gives_the_same_bits(method, normalize, monkeypatch, caplog):
     arrays = np.random.default_rng(0).normal(size=(4, 200_000))
     settings = method, [0.713, 0.391, 1.27], [0.6, 0.35, 0.9], normalize
     monkeypatch.setitem(kernels.PIECE, "cpu", 7001)
     expected = InMemory(arrays, device=torch.device("cpu")).merge(*settings)
     monkeypatch.setitem(kernels.WORTH_COMPILING, DEVICE.type, 0)
     assert torch.equal(InMemory(arrays).merge(*settings), expected)
+    assert "Running uncompiled" not in caplog.text
 
 
 def test_runs_uncompiled_when_compiling_fails(monkeypatch):

@@ -37,8 +37,9 @@ def test_search_then_apply_as_processes(planted):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from evomerge.cli import app; app(['search', '--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+    command = [sys.executable, "-X", "importtime", "-m", "evomerge", "search", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "RECIPE" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
 def test_cma_climbs_to_planted_weights(planted, search, cli):

@@ -120,9 +120,13 @@ def metrics(*names, aggregation="mean", higher_is_better=True):
 
 QUESTION = {"doc_to_text": "Q: {{text}}\nA:"}
 KINDS = {
-    "multiple_choice": QUESTION | {"doc_to_choice": "options", "doc_to_target": "label", "metric_list": metrics("acc", "acc_norm")},
+    "multiple_choice": QUESTION
+    | {"doc_to_choice": "options", "doc_to_target": "label", "metric_list": metrics("acc", "acc_norm")},
     "loglikelihood": QUESTION
-    | {"doc_to_target": " {{options[label]}}", "metric_list": metrics("perplexity", aggregation="perplexity", higher_is_better=False)},
+    | {
+        "doc_to_target": " {{options[label]}}",
+        "metric_list": metrics("perplexity", aggregation="perplexity", higher_is_better=False),
+    },
     "loglikelihood_rolling": {
         "doc_to_text": "",
         "doc_to_target": "text",
@@ -134,7 +138,7 @@ KINDS = {
         "generation_kwargs": {"until": ["\n", "gg"], "max_gen_toks": 8},
         "metric_list": metrics("exact_match"),
     },
-}  # fmt: skip
+}
 _LOADER = """
 import json, pathlib, datasets
 

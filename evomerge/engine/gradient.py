@@ -89,9 +89,10 @@ class Differentiator:
         def back(leaves: _Leaves, output: Tensor, slope: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
             with _repeatable():
                 slopes = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], slope, allow_unused=True)
+            by_role = leaves.by_role(slopes[len(inputs) :])
             with torch.no_grad():
-                for role, tensor_slope in leaves.by_role(slopes[len(inputs) :]).items():
-                    parts = self._weights.store.run(self._reduce, leaves.blends[role], tensor_slope.contiguous())
+                jobs = [(leaves.blends[role], tensor_slope.contiguous()) for role, tensor_slope in by_role.items()]
+                for role, parts in zip(by_role, self._weights.store.run(self._reduce, jobs), strict=True):
                     key = Key(leaves.depth, role)
                     found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
             return slopes[: len(inputs)]

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from evomerge.checkpoint.tensors import Key
 from evomerge.engine.decoder import BoundLayer, Decoder, Parameters
 from evomerge.engine.store import Store
-from evomerge.merge.terms import Layer, Model, Term, Terms
+from evomerge.merge.terms import Blended, Layer, Model, Term, Terms
 
 
 class Weights:
@@ -55,19 +56,21 @@ class LiveWeights(Weights):
         terms = dict(model.items())
         if any(self.decoder.converts(layer) for layer in (model.layers[0], model.layers[-1])):
             terms = {key: term for key, term in terms.items() if key.layer is None}  # binding copies the others
-        computed = {key for key, term in terms.items() if self.store.is_computed(term)}
-        spare = {
-            key: old for key, old in self._buffers.items() if key in computed and old.term.shape == terms[key].shape
+        store = self.store
+        buffered = store.dtype == store.plan.dtype
+        blends = {key: t for key, t in terms.items() if buffered and isinstance(t, Blended) and store.is_computed(t)}
+        self._buffers = {
+            k: old for k, old in self._buffers.items() if k in blends and old.term.shape == blends[k].shape
         }
-        self._buffers = {}
-        for key, term in terms.items():
-            if key in computed and self.store.dtype == self.store.plan.dtype:
-                old = spare.pop(key, None)
-                tensor = old.tensor if old and old.term == term else self.store.build(term, old.tensor if old else None)
-                self._buffers[key] = _Buffer(term, tensor)
-                self._tensors[term] = tensor
-            elif term not in self._tensors:
-                self._tensors[term] = self.store.tensor(term)
+        stale = []
+        for key, term in blends.items():
+            old = self._buffers.pop(key, None)
+            tensor = old.tensor if old else torch.empty(term.shape, dtype=store.dtype, device=store.device)
+            if old is None or old.term != term:
+                stale.append((term, tensor))
+            self._buffers[key], self._tensors[term] = _Buffer(term, tensor), tensor
+        store.blend_into(stale)
+        self._tensors |= {term: self.fetch(term) for key, term in terms.items() if key not in blends}
 
     def release(self) -> None:
         self._buffers, self._tensors, self._layers = {}, {}, {}

@@ -56,7 +56,7 @@ class Stepper:
         where = upload(np.array(slots), self._decoder.device)
 
         def fill(table: Tensor, values: Sequence[ArrayLike], dtype: type) -> None:
-            filled = np.zeros((len(slots), self.length), dtype)
+            filled: np.ndarray = np.zeros((len(slots), self.length), dtype)
             for line, given in zip(filled, values, strict=True):
                 line[: np.size(given)] = given
             table[where] = upload(filled, table.device)

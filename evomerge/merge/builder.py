@@ -1,5 +1,7 @@
 """Terms to tensors: the one way, for searching and for writing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ class Builder:
         """The term's value in the output dtype, written to `out` if that is given."""
         if isinstance(term, Blended):
             out = torch.empty(term.shape, dtype=self.dtype, device=self.device) if out is None else out
-            self.run(self._blend, term, out)
+            self.blend_into([(term, out)])
             return out
         if isinstance(term, Adapted):
             magnitude = None if term.magnitude is None else self.operand(term.magnitude)
@@ -41,24 +43,51 @@ class Builder:
             value = self.operand(term)
         return value.to(self.dtype) if out is None else out.copy_(value)
 
-    def run(self, kernel: kernels.Kernel, term: Blended, first: Tensor) -> list[Tensor]:
-        method = METHODS[term.method]
-        base, *inputs = (self.operand(operand) for operand in (term.base, *term.inputs))
-        cuts = rescales = term.densities
-        if method.trim == "random":
+    def blend_into(self, jobs: Sequence[tuple[Blended, Tensor]]) -> None:
+        self.run(self._blend, jobs)
+
+    def run(self, kernel: kernels.Kernel, jobs: Sequence[tuple[Blended, Tensor]]) -> list[list[Tensor]]:
+        """Runs the kernel for terms of one blend, each with its first tensor. Their coefficients travel together."""
+        if not jobs:
+            return []
+        count = len(jobs[0][0].inputs)
+        table = np.zeros((len(jobs), 4, count + -count % 4), np.float32)  # padded, to keep each row aligned
+        table[:, :3, :count] = [self._coefficients(term) for term, _ in jobs]
+        table.view(np.int32)[:, 3, :count] = [term.mask_keys for term, _ in jobs]
+        uploaded = upload(table, self.device)[:, :, :count]
+        return [
+            kernel(
+                METHODS[term.method],
+                term.normalize,
+                numbers,
+                keys,
+                [first, *map(self.operand, (term.base, *term.inputs))],
+            )
+            for (term, first), numbers, keys in zip(
+                jobs, uploaded[:, :3], uploaded[:, 3].view(torch.int32), strict=True
+            )
+        ]
+
+    def _coefficients(self, term: Blended) -> tuple[Sequence[float], ...]:
+        """Weights, cuts and rescales."""
+        trim, densities = METHODS[term.method].trim, term.densities
+        if trim == "random":
             if entries(term) >= 2**31:
                 raise InputError(f"{term.method} cannot mask a tensor of 2^31 entries or more")
-            cuts = tuple(round(density * 2**MASK_BITS) for density in term.densities)
-            rescales = tuple(1 / density for density in term.densities)
-        elif method.trim == "magnitude":
-            for operand, tensor in zip(term.inputs, inputs, strict=True):
-                if (operand, term.base) not in self._cuts:
-                    self._cuts[operand, term.base] = magnitude_cuts(tensor, base)
-            steps = (round(density * DENSITY_STEPS) for density in term.densities)
-            cuts = tuple(self._cuts[operand, term.base][k] for operand, k in zip(term.inputs, steps, strict=True))
-        numbers = upload(np.array([term.weights, cuts, rescales], np.float32), self.device)
-        keys = upload(np.array(term.mask_keys, np.int32), self.device)
-        return kernel(method, term.normalize, numbers, keys, [first, base, *inputs])
+            return term.weights, [round(each * 2**MASK_BITS) for each in densities], [1 / each for each in densities]
+        if trim == "magnitude":
+            tables = (self._cuts_of(operand, term.base) for operand in term.inputs)
+            return (
+                term.weights,
+                [cuts[round(d * DENSITY_STEPS)] for cuts, d in zip(tables, densities, strict=True)],
+                densities,
+            )
+        return term.weights, densities, densities
+
+    def _cuts_of(self, term: Term, base: Term) -> np.ndarray:
+        if (term, base) not in self._cuts:
+            self._cuts[term, base] = magnitude_cuts(self.operand(term), self.operand(base))
+        return self._cuts[term, base]
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

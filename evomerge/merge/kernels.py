@@ -54,6 +54,7 @@ class Kernel:
         self, method: Method, normalize: bool, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
     ) -> list[Tensor]:
         """The function's result for each piece."""
+        # Detached, or the compiler would tell views apart by the shapes that they were taken from.
         flat = [tensor.view(-1).detach() for tensor in tensors]
         size, device = len(flat[0]), flat[0].device.type
         variant = (method, normalize, *(tensor.dtype for tensor in flat))
@@ -64,7 +65,7 @@ class Kernel:
                 self._function, dynamic=True, options={"emulate_precision_casts": True}
             )
             if self._compiled.works:
-                return [self._compiled(method, normalize, numbers, keys, 0, flat)]
+                return [self._compiled(method, normalize, numbers.detach(), keys.detach(), 0, flat)]
         return [self._function(method, normalize, numbers, keys, *piece) for piece in pieces(flat, PIECE[device])]
 
 

@@ -131,9 +131,18 @@ class Benchmark:
         merge = {
             "format": 1,
             "sources": {name: {"path": str(path)} for name, path in self.models.items()},
-            "stages": [{"name": "m", "space": "parameters", "method": "dare_ties", "base": base, "weights": halves, "densities": halves}],
+            "stages": [
+                {
+                    "name": "m",
+                    "space": "parameters",
+                    "method": "dare_ties",
+                    "base": base,
+                    "weights": halves,
+                    "densities": halves,
+                }
+            ],
             "output": {"like": base, "dtype": "bfloat16"},
-        }  # fmt: skip
+        }
         (self.scratch / "merge.yaml").write_text(yaml.safe_dump(merge))
         return self.scratch / "merge.yaml"
 
@@ -177,9 +186,8 @@ class Benchmark:
         for name, seconds, floor, peers, notes in self.rows:
             parts = [times[repr(job)] if isinstance(job, tuple) else job for job in peers]
             ratio = f"{sum(parts) / seconds:.1f}" if parts and seconds else ""
-            print(
-                f"| {name} | {_seconds(seconds)} | {_seconds(floor)} | {' + '.join(map(_seconds, parts))} | {ratio} | {notes} |"
-            )
+            cells = name, _seconds(seconds), _seconds(floor), " + ".join(map(_seconds, parts)), ratio, notes
+            print(f"| {' | '.join(cells)} |")
 
 
 def _call(job):

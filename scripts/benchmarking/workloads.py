@@ -63,10 +63,19 @@ def write_tasks(folder, tokenizer, scale):
     tasks = {
         "choice": (400, (4, 18), choose | {"doc_to_choice": [text(1, 2).strip() for _ in range(9)]}),
         "few_shot": (100, (30, 90), choose | shots | {"doc_to_choice": list("ABCD")}),
-        "perplexity": (16, (1000, 3000), {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text", "metric_list": perplexity}),
+        "perplexity": (
+            16,
+            (1000, 3000),
+            {
+                "output_type": "loglikelihood_rolling",
+                "doc_to_text": "",
+                "doc_to_target": "text",
+                "metric_list": perplexity,
+            },
+        ),
         "generation": (250, (40, 96), write | {"generation_kwargs": {"until": ["Message:"], "max_gen_toks": 256}}),
         "long_generation": (1000, (20, 60), write | {"generation_kwargs": sampled}),
-    }  # fmt: skip
+    }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "rows.py").write_text(_LOADER)
     for name, (count, lengths, config) in tasks.items():
