@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import shlex
 import sys
 from contextlib import redirect_stdout
 from importlib.metadata import version
@@ -65,7 +66,7 @@ def search(
     max_memory: MaxMemory = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
-    """Search for the best merge, and write it with its verdict to a run folder."""
+    """Search for the best merge, and write it with its verdict to a run folder. The same command resumes."""
     from evomerge.recipe.recipe import Recipe
 
     settings, out = Recipe.read(recipe), out or Path("runs") / recipe.stem
@@ -73,8 +74,17 @@ def search(
     from evomerge.report.progress import showing_progress
     from evomerge.report.summary import print_summary
 
-    with showing_progress() as progress:
-        summary = searching.search(settings, out, Options(device, max_memory, allow_code_execution), progress)
+    try:
+        with showing_progress() as progress:
+            summary = searching.search(settings, out, Options(device, max_memory, allow_code_execution), progress)
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        if (out / "merge.yaml").exists():
+            print(
+                f"For the best merge so far: evomerge apply {shlex.quote(str(out / 'merge.yaml'))} --out FOLDER",
+                file=sys.stderr,
+            )
+        raise
     print_summary(summary)
     print(f"The model is in {out / 'model'}; `evomerge apply` rebuilds it from {out / 'merge.yaml'}.")
 

@@ -1,5 +1,6 @@
 """The base of all settings, and how a YAML file becomes one."""
 
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -34,15 +35,22 @@ class Settings(BaseModel):
             raise InputError(f"{path} is not valid:\n{faults}") from error
 
 
-def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+def beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return ((info.context or {}).get("folder", Path()) / path.expanduser()).resolve()
 
 
-LocalPath = Annotated[Path, AfterValidator(_beside_the_file)]
+LocalPath = Annotated[Path, AfterValidator(beside_the_file)]
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Refuses a key given twice, where plain YAML would silently keep the last."""
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        """Labels such as no, 007, 12:30 or a date stay as they were typed."""
+        tag = str(super().resolve(kind, value, implicit))
+        is_text = tag.endswith(":timestamp") or (tag.endswith(":bool") and value.lower() not in ("true", "false"))
+        is_text |= tag.endswith((":int", ":float")) and bool(re.match(r"[-+]?0\d|.*:", value))
+        return "tag:yaml.org,2002:str" if is_text else tag
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

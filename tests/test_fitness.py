@@ -10,10 +10,13 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from evomerge.api.options import Options
-from evomerge.api.preparing import prepare, start_evaluator
+from evomerge.api.preparing import prepare, start_engine
+from evomerge.engine.journal import Journal
 from evomerge.engine.requests import Generate
-from evomerge.fitness.evaluator import Marks, Result, Sample
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.marks import Marks, Result, Sample
 from evomerge.fitness.objective import Objective
+from evomerge.memo import Memo
 from evomerge.recipe.recipe import Recipe
 
 
@@ -42,14 +45,14 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
     tiny.write_task(tmp_path, "task", kind, rows, train=tiny.random_rows(12, seed=1), **prompt)
     expected = by_lm_eval(tmp_path, "task", shots)
 
-    ready = prepared(tmp_path, [{"name": "task", "num_fewshot": shots}], holdout=0)
+    ready = prepared(tmp_path, [{"name": "task", "num_fewshot": shots, "split": "test"}], holdout=0)
     (task,), models = ready.agenda.tasks, [ready.library.result]
-    evaluator = start_evaluator(ready.library, ready.tokenizer, ready.plan, Options(), compiled=False)
+    engine = start_engine(ready.library, ready.tokenizer, ready.plan, Options(), compiled=False)
 
     def answer(request):
         if isinstance(request, Generate):
-            return next(evaluator.engine.answer(models, [], [request])).texts[0]
-        found = next(evaluator.engine.answer(models, [request], []))
+            return next(engine.answer(models, [], [request])).texts[0]
+        found = next(engine.answer(models, [request], []))
         return found.log_likelihoods[0], found.greedy[0]
 
     for document in task.documents:
@@ -57,7 +60,7 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
             document.respond(answer), expected["samples"]["task"][document.number]["resps"], strict=True
         ):
             assert ours[0] == (theirs[0] if kind == "generate_until" else pytest.approx(theirs[0], rel=1e-5))
-    (result,) = evaluator.run(models, [Sample(task, tuple(task.documents))])
+    (result,) = Evaluator(Journal(engine, Memo())).run(models, [Sample(task, tuple(task.documents))])
     assert result.scores["task"] == pytest.approx(expected["results"]["task"][f"{task.metric},none"], rel=1e-5)
 
 
@@ -85,9 +88,9 @@ def test_no_held_out_document_reaches_a_search_as_a_copy_an_example_or_a_stages_
     assert not any(mark in prompt for mark in held for prompt in prompts)
 
 
-def test_a_limit_is_a_sample_and_a_split_can_be_chosen(planted):
+def test_a_limit_is_a_sample_and_the_training_split_is_searched(planted):
     tiny.write_task(planted, "task", "multiple_choice", tiny.random_rows(5), train=tiny.random_rows(100, seed=1))
-    (task,) = prepared(planted, [{"name": "task", "split": "train", "limit": 10}], holdout=0).agenda.tasks
+    (task,) = prepared(planted, [{"name": "task", "limit": 10}], holdout=0).agenda.tasks
     numbers = [document.number for document in task.documents]
     assert len(numbers) == 10 and max(numbers) > 50
 

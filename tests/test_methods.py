@@ -96,7 +96,7 @@ def test_runs_uncompiled_when_compiling_fails(monkeypatch):
     def no_compiler(*_, **__):
         raise RuntimeError("no C++ compiler")
 
-    arrays, compile_ = np.random.default_rng(0).normal(size=(3, 50)), torch.compile
+    arrays, compile_ = np.random.default_rng(0).normal(size=(3, 70_000)), torch.compile
     expected = InMemory(arrays).merge("dare_linear", [1, 2], [0.5, 0.5])
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=no_compiler))
     monkeypatch.setitem(kernels.WORTH_COMPILING, DEVICE.type, 0)

@@ -160,10 +160,10 @@ def write_task(folder, name, kind, rows, train=None, functions="", **changes):
     (tasks / f"{name}.yaml").write_text(text)
 
 
-def write_recipe(folder, models, tasks, name="recipe", holdout=0.25, **keys):
+def write_recipe(folder, models, tasks, name="recipe", holdout=0.25, task_path="tasks", **keys):
     recipe = {"models": {model: f"./{model}" for model in models}}
     recipe |= {"base": "./base"} if (folder / "base").exists() else {}
-    recipe |= {"fitness": {"task_path": "tasks", "tasks": tasks, "holdout": holdout}} | keys
+    recipe |= {"fitness": {"task_path": task_path, "tasks": tasks, "holdout": holdout}} | keys
     path = folder / f"{name}.yaml"
     path.write_text(yaml.safe_dump(recipe, sort_keys=False))
     return path

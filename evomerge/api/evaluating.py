@@ -7,11 +7,14 @@ from pathlib import Path
 
 from evomerge.api.applying import read_merge
 from evomerge.api.options import Options
-from evomerge.api.preparing import plan_for, start_evaluator, task_loader
+from evomerge.api.preparing import plan_for, start_engine, task_loader
 from evomerge.checkpoint.compatibility import load_tokenizer
 from evomerge.checkpoint.location import Location
+from evomerge.engine.journal import Journal
 from evomerge.errors import InputError
-from evomerge.fitness.evaluator import Sample
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.marks import Sample
+from evomerge.memo import Memo
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
 
@@ -45,7 +48,7 @@ def _open(model: str, recipe: Recipe) -> Library:
 def _score(library: Library, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
     tokenizer = load_tokenizer(library.template)
     tasks = task_loader(recipe, library, tokenizer, options).load(recipe.fitness)
-    evaluator = start_evaluator(library, tokenizer, plan_for(library, tasks, options), options, compiled=False)
-    evaluator.engine.store.prefer([])  # each tensor is needed only once
+    engine = start_engine(library, tokenizer, plan_for(library, tasks, options), options, compiled=False)
+    engine.store.prefer([])  # each tensor is needed only once
     samples = [Sample(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
-    return evaluator.recall([library.result], samples)[0].scores
+    return Evaluator(Journal(engine, Memo())).recall([library.result], samples)[0].scores

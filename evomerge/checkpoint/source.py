@@ -30,6 +30,17 @@ class Source:
     def depth(self) -> int:
         return len({key.layer for key in self.tensors} - {None})
 
+    @property
+    def has_chat_template(self) -> bool:
+        settings = matching(self.tokenizer_folder, ("tokenizer_config.json",))
+        return bool(matching(self.tokenizer_folder, ("chat_template.*",))) or any(
+            read_json(f).get("chat_template") for f in settings
+        )
+
+    def generation_config(self) -> dict[str, Any]:
+        saved = [file for file in self.companion_files() if file.name == "generation_config.json"]
+        return read_json(saved[0]) if saved else {"eos_token_id": self.config.get("eos_token_id")}
+
     def companion_files(self) -> list[Path]:
         """The tokenizer, chat template and generation config."""
         generation = matching(self.config_folder, ("generation_config.json",))

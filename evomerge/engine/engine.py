@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from evomerge.checkpoint.tensors import read_json
 from evomerge.engine import stock
 from evomerge.engine.cache import Cache
 from evomerge.engine.choosing import Chooser, unsupported_options
@@ -19,13 +18,14 @@ from evomerge.engine.generation import Generation
 from evomerge.engine.gradient import Differentiator, Gradient, Objective
 from evomerge.engine.live import LiveWeights, Weights
 from evomerge.engine.memory import GPU_CONTEXT_BYTES, MemoryPlan
-from evomerge.engine.requests import Answers, Generate, Likelihood
+from evomerge.engine.requests import Answers, Completion, Generate, Likelihood
 from evomerge.engine.scoring import Scorer
 from evomerge.engine.selfcheck import find_fault
 from evomerge.engine.stepping import Stepper
 from evomerge.engine.stopping import Stopper
 from evomerge.engine.store import Store
 from evomerge.errors import InputError
+from evomerge.merge.kernels import WORTH_COMPILING
 from evomerge.merge.library import Library
 from evomerge.merge.terms import Model
 
@@ -36,11 +36,10 @@ _MEMORY_RETRIES = 8
 
 class Engine:
     def __init__(self, library: Library, tokenizer: Any, plan: MemoryPlan, compiled: bool = False) -> None:
-        self._library = library
+        self.library = library
         self.store = Store(plan, library.dtype)
         self.store.prefer(library.models.values())
-        saved = [file for file in library.template.companion_files() if file.name == "generation_config.json"]
-        self._generation_config = read_json(saved[0]) if saved else {"eos_token_id": library.config.get("eos_token_id")}
+        self._generation_config = library.template.generation_config()
         self._stopper = Stopper(tokenizer, self._generation_config)
         self._pool: torch.Tensor | None = None
         self._stepper: Stepper | None = None
@@ -74,8 +73,10 @@ class Engine:
             if done < len(models):
                 self._free_memory()
 
-    def differentiator(self) -> Callable[[Model, Sequence[Likelihood], Objective], Gradient]:
-        differentiate = Differentiator(self._piecemeal)
+    def differentiator(self, steps: int = 1) -> Callable[[Model, Sequence[Likelihood], Objective], Gradient]:
+        # Compiled sums round differently, so the choice must not depend on how many steps a resumed run has left.
+        entries = steps * self.library.models[self.library.output.like].size * len(self.library.sources)
+        differentiate = Differentiator(self._piecemeal, compiled=entries > WORTH_COMPILING[self.plan.device.type])
 
         def gradient(model: Model, requests: Sequence[Likelihood], objective: Objective) -> Gradient:
             self._release()
@@ -147,7 +148,7 @@ class Engine:
     def _hidden_bytes(self) -> int:
         return self._live.decoder.width * self.plan.dtype.itemsize
 
-    def _begin_generating(self, model: Model, requests: Sequence[Generate]) -> Callable[[], list[str | None]]:
+    def _begin_generating(self, model: Model, requests: Sequence[Generate]) -> Callable[[], list[Completion | None]]:
         """Queues the first prompts, and returns the function that does the rest."""
         groups: dict[Chooser, list[int]] = {}
         for index, request in enumerate(requests):
@@ -155,8 +156,8 @@ class Engine:
         jobs = (self._generation(model, [requests[i] for i in group], chooser) for chooser, group in groups.items())
         first = next(jobs, None)
 
-        def finish() -> list[str | None]:
-            texts, job = dict[int, str | None](), first
+        def finish() -> list[Completion | None]:
+            texts, job = dict[int, Completion | None](), first
             for group in groups.values():
                 assert job is not None
                 texts |= zip(group, job.finish(), strict=True)
@@ -184,7 +185,7 @@ class Engine:
     def _answer_stock(
         self, model: Model, likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
     ) -> Answers:
-        began, library, plan = time.perf_counter(), self._library, self.plan
+        began, library, plan = time.perf_counter(), self.library, self.plan
         self._release()
         model = library.folded(model)
         home = torch.device("cpu") if plan.spread else plan.device

@@ -11,7 +11,7 @@ from evomerge.engine.choosing import Chooser
 from evomerge.engine.forward import run_tree
 from evomerge.engine.live import LiveWeights
 from evomerge.engine.packing import Tree, shared_length
-from evomerge.engine.requests import Generate, Tokens
+from evomerge.engine.requests import Completion, Generate, Tokens
 from evomerge.engine.stepping import Bound, Stepper
 from evomerge.engine.stopping import Stopper
 from evomerge.merge.terms import Model
@@ -73,11 +73,11 @@ class Generation:
         stepper.use(Bound(weights.entry(model.ends), layers, weights.exit(model.ends), cache.memory, chooser))
         self._admit()
 
-    def finish(self) -> list[str | None]:
+    def finish(self) -> list[Completion | None]:
         while self._running:
             self._decode()
             self._admit()
-        return [self._stopper.text(sequence.answer) if sequence.sound else None for sequence in self._sequences]
+        return [self._stopper.completion(each.request, each.answer) if each.sound else None for each in self._sequences]
 
     def _admit(self) -> None:
         # A few at a time would spend a pass over the weights on very few tokens.

@@ -65,9 +65,9 @@ class _Recorded(NamedTuple):
 
 
 class Differentiator:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, compiled: bool) -> None:
         self._weights = weights
-        self._reduce = kernels.Kernel(kernels.weight_gradient)
+        self._reduce = kernels.Kernel(kernels.weight_gradient, compiled)
 
     def __call__(
         self, model: Model, requests: Sequence[Likelihood], objective: Objective, spare_bytes: int

@@ -81,7 +81,7 @@ class Tree:
         return chunks
 
 
-def shared_length(first: Tokens, second: Tokens) -> int:
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
 
 

@@ -20,14 +20,24 @@ class Generate(NamedTuple):
     max_tokens: int
     stops: tuple[str, ...]
     options: Options  # for transformers' `generate`; they override the model's generation config
-    seed: int
+    seed: int = 0
+    think_end: str | None = None  # stop strings count only after it
+
+
+class Completion(NamedTuple):
+    text: str
+    cut_off: bool  # by the token limit
 
 
 class Answers(NamedTuple):
-    """One model's, in the order of the requests. Where it gave NaN, a likelihood is NaN and a text is None."""
+    """One model's, in the order of the requests. Where it gave NaN, a likelihood is NaN and a completion is None."""
 
     log_likelihoods: np.ndarray
     greedy: np.ndarray  # whether each scored token was the most likely one
-    texts: list[str | None]
+    completions: list[Completion | None]
     seconds: float = 0.0
     merge_seconds: float | None = None  # part of `seconds`; unknown where merging and scoring alternate
+
+    @property
+    def texts(self) -> list[str | None]:
+        return [completion.text if completion else None for completion in self.completions]

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
 from evomerge.checkpoint.layer_config import stock_config
-from evomerge.engine.requests import Generate, Likelihood, Tokens
+from evomerge.engine.requests import Completion, Generate, Likelihood, Tokens
 from evomerge.engine.stopping import Stopper
 from evomerge.errors import InputError
 
@@ -45,12 +45,12 @@ def score(model: Any, requests: Sequence[Likelihood], batch_tokens: int) -> tupl
 
 def generate(
     model: Any, requests: Sequence[Generate], generation_config: dict[str, Any], stopper: Stopper, batch_tokens: int
-) -> list[str | None]:
+) -> list[Completion | None]:
     model.generation_config = GenerationConfig.from_dict(generation_config | {"max_length": None})
-    texts: list[str | None] = [None] * len(requests)
+    texts: list[Completion | None] = [None] * len(requests)
 
     def kind(index: int) -> str:
-        return repr((requests[index].max_tokens, requests[index].stops, requests[index].options))
+        return repr(requests[index]._replace(prompt=(), seed=0))
 
     for _, indices in groupby(sorted(range(len(requests)), key=kind), kind):
         lengths = {index: len(requests[index].prompt) + requests[index].max_tokens for index in indices}
@@ -60,7 +60,7 @@ def generate(
     return texts
 
 
-def _generate_batch(model: Any, requests: list[Generate], stopper: Stopper) -> list[str | None]:
+def _generate_batch(model: Any, requests: list[Generate], stopper: Stopper) -> list[Completion | None]:
     prompts, mask = _padded([request.prompt for request in requests], "left", model.device)
     first, start, sound = requests[0], prompts.shape[1], [True]
 
@@ -81,7 +81,7 @@ def _generate_batch(model: Any, requests: list[Generate], stopper: Stopper) -> l
             logits_processor=[watch], **settings,
         )  # fmt: skip
     answers = output[:, start:].tolist()
-    return [stopper.text(a[: stopper.length_if_over(first, a, 0)]) if sound[0] else None for a in answers]
+    return [stopper.completion(first, a[: stopper.length_if_over(first, a, 0)]) if sound[0] else None for a in answers]
 
 
 def _batches(lengths: dict[int, int], batch_tokens: int) -> Iterator[list[int]]:

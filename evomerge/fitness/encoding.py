@@ -1,24 +1,61 @@
 """lm-eval's requests as tokens, split, prefixed and truncated as its Hugging Face model does it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from transformers import GenerationConfig
 
+from evomerge.engine.packing import shared_length
 from evomerge.engine.requests import Generate, Likelihood, Tokens
-from evomerge.errors import InputError
+from evomerge.errors import InputError, blaming, suggestion
+
+_TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_GENERATION_KEYS = {"until", *_TOKEN_LIMITS, *vars(GenerationConfig())}
+
+
+class Conversation(str):
+    """A prompt as one chat template wrote it. It keeps its messages, so that another template can write it too."""
+
+    messages: list[dict[str, Any]]
+    options: dict[str, Any]
+    reply: dict[str, Any] | None  # the turn to score, in place of a continuation
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, config: Any, end_tokens: Sequence[int] = ()) -> None:
+        """`end_tokens` replace those of the result's generation config."""
+        self.tokenizer, self._end_tokens = tokenizer, tuple(end_tokens)
         self._max_length: int = resolve_max_length(config, tokenizer)
         self._prefix = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self._prefix_text = tokenizer.decode(self._prefix)
         self._encode = lru_cache(maxsize=8)(self._encode_once)  # a document's choices share their context
 
+    def chat(
+        self,
+        messages: list[dict[str, Any]],
+        extras: dict[str, Any],
+        add_generation_prompt: bool = True,
+        tools: list[Any] | None = None,
+        reply: dict[str, Any] | None = None,
+    ) -> Conversation:
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        options: dict[str, Any] = {**ending, "tools": tools, **extras}
+        prompt = Conversation(self._apply_template(messages, options))
+        prompt.messages, prompt.options, prompt.reply = messages, options, reply
+        return prompt
+
     def likelihood(self, context: str, continuation: str) -> Likelihood:
+        if isinstance(context, Conversation) and context.reply:
+            whole = self._apply_template(
+                [*context.messages, context.reply], context.options | {"add_generation_prompt": False}
+            )
+            context = whole[: shared_length(self._in_own_template(context), whole)]
+            continuation = whole[len(context) :]
+        context = self._in_own_template(context)
         if not context:
             tokens = tuple(self.tokenizer.encode(continuation, add_special_tokens=False))
             tokens = tokens if tokens[:1] == (self._prefix,) else (self._prefix, *tokens)
@@ -31,8 +68,16 @@ class Encoder:
         windows = get_rolling_token_windows(list(self._encode(text)), self._prefix, self._max_length, context_len=1)
         return [self._fitted(*map(tuple, make_disjoint_window(window))) for window in windows]
 
-    def generate(self, context: str, settings: dict[str, Any], seed: int) -> Generate:
-        options = dict(normalize_gen_kwargs(settings))
+    def generate(self, context: str, settings: dict[str, Any], overrides: dict[str, Any]) -> Generate:
+        for key in overrides.keys() - _GENERATION_KEYS:
+            raise InputError(f"generation: unknown key '{key}'.{suggestion(key, _GENERATION_KEYS)}")
+        # The task's own limit, and its choice of greedy decoding, give way to what the recipe asks for.
+        displaced = {*(_TOKEN_LIMITS if overrides.keys() & _TOKEN_LIMITS else ())}
+        displaced |= {"do_sample", "temperature"} if overrides.keys() & {"do_sample", "temperature"} else set()
+        settings = {key: value for key, value in settings.items() if key not in displaced} | overrides
+        settings = ({"temperature": 1.0} if overrides.get("do_sample") else {}) | settings
+        options = ({"eos_token_id": self._end_tokens} if self._end_tokens else {}) | normalize_gen_kwargs(settings)
+        context = self._in_own_template(context)
         stops, max_tokens = tuple(stop for stop in options.pop("until") if stop), options.pop("max_gen_toks")
         if not options["do_sample"]:
             options.pop("temperature", None)
@@ -42,7 +87,14 @@ class Encoder:
         if (total := options.pop("max_length", None)) is not None:
             max_tokens = max(1, min(total, self._max_length) - len(prompt))
         frozen = ((key, tuple(value) if isinstance(value, list) else value) for key, value in options.items())
-        return Generate(prompt, max_tokens, stops, tuple(sorted(frozen)), seed)
+        return Generate(prompt, max_tokens, stops, tuple(sorted(frozen)))
+
+    def _in_own_template(self, context: str) -> str:
+        return self._apply_template(context.messages, context.options) if isinstance(context, Conversation) else context
+
+    def _apply_template(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        with blaming("the chat template refuses it", TemplateError):
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _encode_once(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=not text.startswith(self._prefix_text)))

@@ -1,157 +1,128 @@
 """Scoring models on samples of documents."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from evomerge.engine.engine import Engine
-from evomerge.engine.requests import Answers, Generate, Likelihood
+from evomerge.engine.journal import Journal
+from evomerge.engine.requests import Answers, Completion, Generate, Likelihood
 from evomerge.errors import InputError
-from evomerge.fitness.references import Reference, closeness, given_reference
-from evomerge.fitness.subject import UNMARKED, Document, Subject
-from evomerge.fitness.task import Task
+from evomerge.fitness.encoding import Encoder
+from evomerge.fitness.marks import Marks, Result, Sample
+from evomerge.fitness.references import closeness
+from evomerge.fitness.subject import UNMARKED, Subject
 from evomerge.merge.terms import Model
 
-RankBy = Literal["metric", "likelihood"]
-
-
-class Sample(NamedTuple):
-    task: Task
-    documents: tuple[Document, ...]
-    by: RankBy = "metric"
-
-    def take(self, part: slice) -> "Sample":
-        return self._replace(documents=self.documents[part])
-
-
-@dataclass(frozen=True)
-class Marks:
-    """One model's value on each document of a sample; None where it gave NaN."""
-
-    sample: Sample
-    values: list[Any]
-    texts: list[str | None]  # what it wrote, where it wrote anything
-
-    @cached_property
-    def score(self) -> float:
-        if self.sample.by == "metric":
-            return self.sample.task.score(self.sample.documents, self.values)
-        values = [math.nan if value is None else value for value in self.values if value is not UNMARKED]
-        return sum(values) / len(values) if values else math.nan
-
-    @property
-    def is_marked(self) -> bool:
-        return any(value is not UNMARKED for value in self.values)
-
-    def take(self, part: slice) -> "Marks":
-        return Marks(self.sample.take(part), self.values[part], self.texts[part])
-
-    def __add__(self, more: "Marks") -> "Marks":
-        sample = self.sample._replace(documents=self.sample.documents + more.sample.documents)
-        return Marks(sample, self.values + more.values, self.texts + more.texts)
-
-
-@dataclass(frozen=True)
-class Result:
-    marks: tuple[Marks, ...]
-    seconds: float
-    merge_seconds: float | None
-
-    @property
-    def scores(self) -> dict[str, float]:
-        return {marks.sample.task.name: marks.score for marks in self.marks}
-
-    @property
-    def documents(self) -> int:
-        return sum(len(marks.values) for marks in self.marks)
-
-    def take(self, part: slice) -> "Result":
-        return replace(self, marks=tuple(marks.take(part) for marks in self.marks))
-
-    def __add__(self, more: "Result") -> "Result":
-        marks = tuple(first + second for first, second in zip(self.marks, more.marks, strict=True))
-        merging = self.merge_seconds and self.merge_seconds + (more.merge_seconds or 0)
-        return Result(marks, self.seconds + more.seconds, merging)
-
-
-def reference(task: Task, document: Document) -> Reference | None:
-    if document not in task.references:
-        task.references[document] = given_reference(document)
-    return task.references[document]
+Request = Likelihood | Generate
 
 
 class Evaluator:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._remembered: dict[tuple[Model, tuple[Sample, ...]], Result] = {}
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self._remembered: dict[tuple[Model, tuple[Sample, ...], Encoder | None], Result] = {}
 
-    def run(self, models: Sequence[Model], samples: Sequence[Sample]) -> Iterator[Result]:
-        requests = dict.fromkeys(request for sample in samples for request in _requests(sample))
-        likelihoods = [request for request in requests if isinstance(request, Likelihood)]
-        generations = [request for request in requests if isinstance(request, Generate)]
-        # By identity, because hashing a request means reading all its tokens, and this is done for each candidate.
+    def run(
+        self, models: Sequence[Model], samples: Sequence[Sample], encoder: Encoder | None = None
+    ) -> Iterator[Result]:
+        """`encoder` is a source's own, where that differs from the result's."""
+        asked = [request for sample in samples for request in _requests(sample, encoder)]
+        likelihoods = [request for request in dict.fromkeys(asked) if isinstance(request, Likelihood)]
+        generations = [request for request in dict.fromkeys(asked) if isinstance(request, Generate)]
         places = {request: index for kind in (likelihoods, generations) for index, request in enumerate(kind)}
-        place = {id(request): places[request] for sample in samples for request in _requests(sample)}
-        for answers in self.engine.answer(models, likelihoods, generations):
-            marks = tuple(_mark(sample, answers, place) for sample in samples)
-            yield Result(marks, answers.seconds, answers.merge_seconds)
+        # By identity, because hashing a request means reading all its tokens, and this is done for each candidate.
+        place = {id(request): places[request] for request in asked}
+        has_reward = any(sample.task.settings.reward and sample.by == "metric" for sample in samples)
 
-    def recall(self, models: Sequence[Model], samples: Sequence[Sample]) -> list[Result]:
+        # A reward may wait long on a judge, so it works in a thread while the next model answers. Other metrics stay
+        # on this one, because some use signals for their time limits.
+        with ThreadPoolExecutor(1) as judging:
+            waiting: list[Callable[[], Result]] = []
+            for answers in self.journal.answer(models, likelihoods, generations):
+                parts: list[Callable[[], Marks]] = []
+                for sample in samples:
+                    mark = partial(self._mark, sample, answers, place, encoder)
+                    parts.append(judging.submit(mark).result if sample.task.settings.reward else mark)
+                waiting.append(partial(_result, parts, answers))
+                if len(waiting) > has_reward:
+                    yield waiting.pop(0)()
+            yield from (finish() for finish in waiting)
+
+    def recall(
+        self, models: Sequence[Model], samples: Sequence[Sample], encoder: Encoder | None = None
+    ) -> list[Result]:
         """As `run`, for the few models that are asked about again and again."""
-        key = tuple(samples)
-        new = [model for model in dict.fromkeys(models) if (model, key) not in self._remembered]
-        for model, result in zip(new, self.run(new, samples) if new else [], strict=True):
-            self._remembered[model, key] = result
+        key = tuple(samples), encoder
+        new = [model for model in dict.fromkeys(models) if (model, *key) not in self._remembered]
+        for model, result in zip(new, self.run(new, samples, encoder) if new else [], strict=True):
+            self._remembered[model, *key] = result
             for marks in result.marks:
                 if not marks.is_marked and marks.sample.by == "metric":
                     raise InputError(f"{marks.sample.task.name} reports no {marks.sample.task.metric} for any document")
-        return [self._remembered[model, key] for model in models]
+        return [self._remembered[model, *key] for model in models]
+
+    def _mark(self, sample: Sample, answers: Answers, place: dict[int, int], encoder: Encoder | None) -> Marks:
+        documents = sample.documents
+        values: list[Any] = [None] * len(documents)
+        written: list[Completion | None] = [None] * len(documents)
+        if sample.by == "likelihood":
+            return Marks(
+                sample, [_closeness(sample.task.reference(each), answers, place) for each in documents], written
+            )
+        scored = list(zip(answers.log_likelihoods.tolist(), answers.greedy.tolist(), strict=True))
+        texts = answers.texts
+
+        def answer_to(request: Request) -> Any:
+            answer = (texts if isinstance(request, Generate) else scored)[place[id(request)]]
+            if answer is None or (isinstance(answer, tuple) and math.isnan(answer[0])):
+                raise FloatingPointError
+            return answer
+
+        try:
+            responses = [document.respond(answer_to, encoder) for document in documents]
+        except FloatingPointError:
+            return Marks(sample, values, written)
+        by_subject: dict[Subject, list[int]] = {}
+        for index, document in enumerate(documents):
+            by_subject.setdefault(document.subject, []).append(index)
+            if isinstance(response := responses[index][0][0], str):
+                request = document.requests(encoder)[0][0]
+                written[index] = _up_to(
+                    answers.completions[place[id(request)]], response, document.subject.settings.think_end
+                )
+        for subject, indices in by_subject.items():
+            instances = [documents[index].instances for index in indices]
+            graded = subject.grade(instances, [responses[index] for index in indices], self.journal.memo)
+            for index, value in zip(indices, graded, strict=True):
+                values[index] = value
+        return Marks(sample, values, written)
 
 
-def _requests(sample: Sample) -> Iterator[Likelihood | Generate]:
+def _requests(sample: Sample, encoder: Encoder | None) -> Iterator[Request]:
     for document in sample.documents:
         if sample.by == "metric":
-            yield from (request for requests in document.requests for request in requests)
-        elif answer := reference(sample.task, document):
-            yield from answer.requests
+            yield from (request for requests in document.requests(encoder) for request in requests)
+        elif reference := sample.task.reference(document):
+            yield from reference.requests
 
 
-def _mark(sample: Sample, answers: Answers, place: dict[int, int]) -> Marks:
-    count = len(sample.documents)
-    values: list[Any] = [None] * count
-    texts: list[str | None] = [None] * count
-    if sample.by == "likelihood":
-        for index, document in enumerate(sample.documents):
-            answer = reference(sample.task, document)
-            found = answers.log_likelihoods[[place[id(request)] for request in answer.requests]] if answer else None
-            if answer is None or found is None:
-                values[index] = UNMARKED
-            elif np.isfinite(found).all():
-                values[index] = closeness(answer, found)
-        return Marks(sample, values, texts)
+def _result(parts: Sequence[Callable[[], Marks]], answers: Answers) -> Result:
+    return Result(tuple(part() for part in parts), answers.seconds, answers.merge_seconds)
 
-    scored = list(zip(answers.log_likelihoods.tolist(), answers.greedy.tolist(), strict=True))
 
-    def answer_to(request: Likelihood | Generate) -> Any:
-        answer = (answers.texts if isinstance(request, Generate) else scored)[place[id(request)]]
-        if answer is None or (isinstance(answer, tuple) and math.isnan(answer[0])):
-            raise FloatingPointError
-        return answer
+def _closeness(reference: Any, answers: Answers, place: dict[int, int]) -> Any:
+    if reference is None:
+        return UNMARKED
+    found = answers.log_likelihoods[[place[id(request)] for request in reference.requests]]
+    return closeness(reference, found) if np.isfinite(found).all() else None
 
-    try:
-        responses = [document.respond(answer_to) for document in sample.documents]
-    except FloatingPointError:
-        return Marks(sample, values, texts)
-    by_subject: dict[Subject, list[int]] = {}
-    for index, document in enumerate(sample.documents):
-        by_subject.setdefault(document.subject, []).append(index)
-    for subject, indices in by_subject.items():
-        graded = subject.grade([sample.documents[i] for i in indices], [responses[i] for i in indices])
-        for index, value in zip(indices, graded, strict=True):
-            first = responses[index][0][0]
-            values[index], texts[index] = value, first if isinstance(first, str) else None
-    return Marks(sample, values, texts)
+
+def _up_to(completion: Completion | None, response: str, think_end: str | None) -> Completion | None:
+    if completion is None:
+        return None
+    after_thought = completion.text.rpartition(think_end)[2] if think_end else completion.text
+    start = len(completion.text) - len(after_thought) + after_thought.index(response)
+    return completion._replace(text=completion.text[: start + len(response)])

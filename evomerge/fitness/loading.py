@@ -1,18 +1,19 @@
 """From the names in a recipe to tasks, with their documents split so that no search sees the holdout."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from evomerge.errors import InputError, blaming, suggestion
+from evomerge.fitness.document import Document
 from evomerge.fitness.encoding import Encoder
+from evomerge.fitness.own_task import OwnTask
 from evomerge.fitness.settings import FitnessSettings, TaskList, TaskSettings
-from evomerge.fitness.subject import Document, Subject
+from evomerge.fitness.splitting import shuffled, whole_families
+from evomerge.fitness.subject import Subject
 from evomerge.fitness.task import Task
 
 _FEWSHOT_SEED = 1234  # lm-eval's, so that prompts are the ones it would use
@@ -28,40 +29,44 @@ class TaskLoader:
         tasks = [self._load(settings, fitness.task_path) for settings in fitness.filled()]
         for index, task in enumerate(tasks):
             if isinstance(fitness.holdout, list):
-                settings = task.settings.model_copy(update={"name": fitness.holdout[index], "split": None})
-                if settings.metric is None:
-                    settings = settings.model_copy(update={"metric": task.metric})
-                task.holdout = self._load(settings, fitness.task_path).documents
-            else:
-                distinct = list(dict.fromkeys(document.fingerprint for document in task.documents))
-                held = set(distinct[: max(fitness.holdout > 0, round(fitness.holdout * len(distinct)))])
-                task.holdout = [document for document in task.documents if document.fingerprint in held]
-            self._held_out.update(document.fingerprint for document in task.holdout)
+                settings = task.settings.held_out_as(fitness.holdout[index], task.metric)
+                task.holdout = self._load(settings, fitness.task_path, for_search=False).documents
+            elif fitness.holdout:
+                count = max(1, round(fitness.holdout * len(task.documents)))
+                task.holdout = task.documents[: whole_families(task.documents, count)]
+            self._held_out.update(tie for document in task.holdout for tie in document.ties)
         return [self._without_holdout(task) for task in tasks]
 
     def load_for_stage(self, fitness: TaskList, task_path: Path | None) -> list[Task]:
         """A stage's own tasks. The recipe's must be loaded first, because their holdout stays hidden here too."""
         return [self._without_holdout(self._load(each, fitness.task_path or task_path)) for each in fitness.filled()]
 
-    def _load(self, settings: TaskSettings, path: Path | None) -> Task:
-        manager = self._find(settings.name, path)
-        with blaming(f"the task '{settings.name}' cannot be loaded", Exception):
-            loaded = manager.load(settings.name)
-        group = loaded["groups"].get(settings.name)
+    def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
+        if settings.uses_chat and not self._encoder.tokenizer.chat_template:
+            raise InputError(f"'{settings.name}' needs a chat template; let `output.like` name a model that has one")
+        if settings.data is not None:
+            members, group = [OwnTask(settings)], None
+        else:
+            manager = self._find(settings.name, path)
+            with blaming(f"the task '{settings.name}' cannot be loaded", Exception):
+                loaded = manager.load(settings.name)
+            members, group = list(loaded["tasks"].values()), loaded["groups"].get(settings.name)
+            for member in members:
+                self._check_allowed(member)
+                _choose_split(member, settings.split or (member.config.training_split if for_search else None))
         averages = (group and group.aggregate_metric_list) or []
         wanted = settings.metric and settings.metric.partition(",")[0]
         average = next((each for each in averages if wanted in (None, each.metric)), None)
         metric = settings.metric or (average and ",".join([average.metric, *(average.filter_list or [])[:1]]))
         documents = []
-        for task in loaded["tasks"].values():
-            subject = Subject(task, metric, self._encoder)
+        for member in members:
+            subject = Subject(member, settings, metric, self._encoder)
             metric = metric or subject.metric
-            documents += self._documents(subject, settings)
+            documents += [Document(subject, number, row, self._seed) for number, row in enumerate(member.eval_docs)]
         if not documents:
             raise InputError(f"the task '{settings.name}' has no documents")
-        # A document's place depends on its content alone, so copies stay together, in this task and in any other.
-        documents.sort(key=lambda document: xxhash.xxh64_intdigest(f"{self._seed} {document.fingerprint}".encode()))
-        return Task(settings, documents[: settings.limit], [], average.weight_by_size if average else True)
+        by_size = average.weight_by_size if average else True
+        return Task(settings, shuffled(documents, self._seed)[: settings.limit], [], by_size)
 
     def _find(self, name: str, path: Path | None) -> Any:
         if path is not None:
@@ -71,53 +76,53 @@ class TaskLoader:
             own = self._manager(path, False)
             if name in own.all_subtasks or name in own.all_tags:
                 return own
-            if name not in own.all_groups:
-                for file in sorted(path.rglob("*.yaml")):
-                    with blaming(f"the task file {file}", Exception):
-                        load_yaml(file, resolve_func=False)
         manager = self._manager(path, True)
         if name not in manager.all_tasks:
+            for file in sorted(path.rglob("*.yaml")) if path else []:  # lm-eval passes over a broken file in silence
+                with blaming(f"unknown task '{name}', and the task file {file} cannot be read", Exception):
+                    load_yaml(file, resolve_func=False)
             raise InputError(f"unknown task '{name}'.{suggestion(name, manager.all_tasks)}")
         return manager
 
-    def _documents(self, subject: Subject, settings: TaskSettings) -> list[Document]:
-        task = subject.task
+    def _check_allowed(self, task: Any) -> None:
         if getattr(task, "UNSAFE_CODE", False) and not self._allow_code:
             raise InputError(
-                f"{subject.name} executes code that the model writes; pass --allow-code-execution to run it"
+                f"{task.task_name} executes code that the model writes; pass --allow-code-execution to run it"
             )
         if getattr(task, "MULTIMODAL", False):
-            raise InputError(f"{subject.name} needs images or sound, and evomerge scores text only")
-        if settings.split is not None:
-            if settings.split not in task.dataset:
-                raise InputError(
-                    f"{subject.name} has no split '{settings.split}'.{suggestion(settings.split, task.dataset)}"
-                )
-            task.set_config("test_split", settings.split)
-        task.set_config(
-            "num_fewshot", task.config.num_fewshot or 0 if settings.num_fewshot is None else settings.num_fewshot
-        )
-        task.set_fewshot_seed(_FEWSHOT_SEED)
-        return [
-            Document(subject, number, row, fingerprint(row), self._seed) for number, row in enumerate(task.eval_docs)
-        ]
+            raise InputError(f"{task.task_name} needs images or sound, and evomerge scores text only")
 
     def _without_holdout(self, task: Task) -> Task:
-        task.documents = [document for document in task.documents if document.fingerprint not in self._held_out]
+        task.documents = [document for document in task.documents if self._held_out.isdisjoint(document.ties)]
         if not task.documents:
             raise InputError(f"every document of '{task.name}' is held out, so there is nothing to search on")
-        for subject in dict.fromkeys(document.subject for document in task.documents):
-            if subject.task.config.num_fewshot:
-                examples = subject.task.sampler.fewshot_docs()
-                subject.task.sampler.replace_df([row for row in examples if fingerprint(row) not in self._held_out])
-                subject.task.sampler.fewshot_indices = None
-        # Examples are drawn from one stream, so prompts that have them are rendered now, in lm-eval's order.
+        by_subject: dict[Subject, list[Document]] = {}
         for document in sorted(task.documents + task.holdout, key=lambda document: document.number):
-            if document.subject.task.config.num_fewshot:
-                _ = document.instances
-        _ = task.documents[0].requests, [document.requests for document in task.holdout[:1]]
+            by_subject.setdefault(document.subject, []).append(document)
+        for subject, documents in by_subject.items():
+            self._draw_examples(subject, documents)
+        for document in task.documents[:1] + task.holdout[:1]:
+            document.requests()  # a fault in a template shows now
         return task
 
+    def _draw_examples(self, subject: Subject, documents: list[Document]) -> None:
+        """From one stream and in lm-eval's order, as it would draw them."""
+        task, config = subject.task, subject.task.config
+        count = config.num_fewshot if subject.settings.num_fewshot is None else subject.settings.num_fewshot
+        if not count:
+            return
+        task.set_fewshot_seed(_FEWSHOT_SEED)
+        pool = [row for row in task.sampler.fewshot_docs() if self._held_out.isdisjoint(subject.ties(row))]
+        task.sampler.replace_df(pool).fewshot_indices = None
+        source = task.fewshot_cfg.split or config.training_split or config.validation_split or config.test_split
+        is_own_pool = source == (config.test_split or config.validation_split) and task.fewshot_cfg.samples is None
+        with blaming(f"{subject.name} has too few documents for {count} examples", ValueError, AssertionError):
+            for document in documents:
+                document.examples = task.sampler.sample(n=count, eval_doc=document.row if is_own_pool else None)
 
-def fingerprint(row: Any) -> int:
-    return xxhash.xxh64_intdigest(json.dumps(row, sort_keys=True, default=repr).encode())
+
+def _choose_split(task: Any, split: str | None) -> None:
+    if split is not None:
+        if split not in task.dataset:
+            raise InputError(f"{task.task_name} has no split '{split}'.{suggestion(split, task.dataset)}")
+        task.set_config("test_split", split)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from evomerge.fitness.evaluator import Marks, Result
+from evomerge.fitness.marks import Marks, Result
 from evomerge.fitness.settings import SourceFloor
 from evomerge.fitness.task import Task
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evomerge.engine.requests import Generate, Likelihood
-from evomerge.fitness.subject import UNMARKED, Document
+from evomerge.fitness.document import Document
+from evomerge.fitness.subject import UNMARKED
 
 # Log-likelihood is counted per token, so that long answers do not drown short ones, but over at least this many.
 _LEAST_TOKENS = 4
@@ -72,19 +73,20 @@ def target_text(document: Document) -> str | None:
     return str(target).strip() or None
 
 
-def written_reference(document: Document, answer: str) -> Text | None:
+def written_reference(document: Document, answer: str, cut_off: bool = False) -> Text | None:
     """An answer with the line break or end token that closes it, because a model must also know when to stop."""
-    request, encoder = document.requests[0][0], document.subject.encoder
+    request, encoder = document.requests()[0][0], document.subject.encoder
     assert isinstance(request, Generate)
-    ending = next(
-        (stop for stop in request.stops if stop.isspace()), "" if request.stops else encoder.tokenizer.eos_token
-    )
+    ending = next((stop for stop in request.stops if stop.isspace()), "")
+    if document.subject.settings.uses_chat or not request.stops:
+        ending = encoder.tokenizer.eos_token
+    ending = "" if cut_off else ending
     likelihood = encoder.likelihood(document.instances[0].args[0], answer + ending)
     return Text((likelihood,)) if likelihood.scored else None
 
 
 def _likelihoods(document: Document) -> tuple[Likelihood, ...]:
-    return tuple(request for requests in document.requests for request in requests if isinstance(request, Likelihood))
+    return tuple(request for requests in document.requests() for request in requests if isinstance(request, Likelihood))
 
 
 def _choices(document: Document) -> Choices | None:
@@ -109,7 +111,7 @@ def _preferred_by_metric(document: Document, count: int) -> np.ndarray:
     sure_of: Sequence[list[list[tuple[float, bool]]]] = [
         [[(-0.01, True) if index == choice else (-20.0, False)] for index in instances] for choice in range(count)
     ]
-    values = subject.grade([document] * count, sure_of)
+    values = subject.grade([document.instances] * count, sure_of)
     scores = np.array([0.0 if value is UNMARKED else subject.aggregate([value]) for value in values])
     scores = scores if subject.higher_is_better else -scores
     return scores > (scores.max() + scores.min()) / 2

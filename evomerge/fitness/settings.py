@@ -1,10 +1,43 @@
 """The `fitness` part of a recipe."""
 
-from typing import Annotated, Any, Self
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from evomerge.settings import LocalPath, Settings
+from evomerge.settings import LocalPath, Settings, beside_the_file
+
+_KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text")
+
+
+def _file_or_dataset(given: Any, info: ValidationInfo) -> Path | str:
+    if not isinstance(given, str):
+        raise ValueError("give a file, or a dataset on the Hub")
+    path = beside_the_file(Path(given), info)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and not re.search(r"\.[a-zA-Z]{3,7}$", given)
+    return given if is_hub_id and not path.is_file() else path
+
+
+def _function_in_file(given: Any, info: ValidationInfo) -> tuple[Path, str]:
+    file, _, name = str(given).rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError("write it as file.py:function")
+    return beside_the_file(Path(file), info), name
+
+
+Data = Annotated[str | Path, BeforeValidator(_file_or_dataset)]
+Function = Annotated[tuple[Path, str], BeforeValidator(_function_in_file), PlainSerializer(lambda f: f"{f[0]}:{f[1]}")]
+Label = Annotated[str, BeforeValidator(lambda given: str(given).lower() if isinstance(given, bool) else given)]
 
 
 class SourceFloor(Settings):
@@ -18,6 +51,11 @@ class SharedSettings(Settings):
     metric: str | None = None
     limit: PositiveInt | None = None
     num_fewshot: Annotated[int, Field(ge=0)] | None = None
+    chat: bool = False
+    system: str | None = None
+    template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    think_end: Annotated[str, Field(min_length=1)] | None = None
+    generation: dict[str, JsonValue] = Field(default_factory=dict)
 
 
 class TaskSettings(SharedSettings):
@@ -25,6 +63,57 @@ class TaskSettings(SharedSettings):
     weight: float = Field(1.0, ge=0)
     split: str | None = None
     at_least: float | SourceFloor | None = None
+    group_by: str | None = None
+    reward: Function | None = None
+
+    data: Data | None = None
+    subset: str | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    choices: list[Label] | str | None = None
+    match: Literal["exact", "last_number"] = "exact"
+    pattern: str | None = None
+    messages: str | None = None
+    text: str | None = None
+
+    @property
+    def uses_chat(self) -> bool:
+        return (self.chat or self.messages is not None) and self.text is None
+
+    @property
+    def is_one_line(self) -> bool:
+        """Whether a written answer counts only up to its first line break."""
+        return self.match == "exact" and self.pattern is None and self.reward is None
+
+    def held_out_as(self, other: str | Path, metric: str) -> "TaskSettings":
+        """The settings of this task's holdout: another task, or for a user's file another file."""
+        place = {"data": other} if self.data is not None else {"name": other}
+        return self.model_copy(update=place | {"split": None, "metric": self.metric or metric})
+
+    @model_validator(mode="after")
+    def _one_kind_of_task(self) -> Self:
+        given = {key for key in _KEYS_OF_A_FILE if getattr(self, key) != type(self).model_fields[key].default}
+        if self.data is None:
+            if given:
+                raise ValueError(f"'{min(given)}' needs 'data', the file to read")
+            return self
+        if len(given & {"prompt", "messages", "text"}) != 1:
+            raise ValueError("with 'data', give one of 'prompt', 'messages' and 'text'")
+        if "text" in given and (given - {"text", "subset"} or self.reward):
+            raise ValueError("'text' is scored by perplexity, and takes no answer, choices or reward")
+        if "answer" not in given and (needy := given & {"choices", "match", "pattern"}):
+            raise ValueError(f"'{min(needy)}' needs an 'answer'")
+        if "prompt" in given and "answer" not in given and not self.reward:
+            raise ValueError("'prompt' needs an 'answer' or a 'reward'")
+        if len(given & {"choices", "match", "pattern"}) + bool(self.reward) > 1:
+            raise ValueError("give only one of 'choices', 'match', 'pattern' and 'reward'")
+        if isinstance(self.data, Path) and (self.split or self.subset):
+            raise ValueError("'split' and 'subset' belong to a dataset on the Hub, not to a file")
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ValueError(f"'pattern' is not a regular expression: {error}") from error
+        return self
 
 
 class TaskList(SharedSettings):
@@ -56,7 +145,7 @@ class TaskList(SharedSettings):
 
 
 class FitnessSettings(TaskList):
-    holdout: float | list[str] = 0.2
+    holdout: float | list[str | Path] = 0.2
 
     @field_validator("holdout", mode="before")
     @classmethod
@@ -66,9 +155,12 @@ class FitnessSettings(TaskList):
         return [holdout] if isinstance(holdout, str) else holdout
 
     @model_validator(mode="after")
-    def _one_holdout_each(self) -> Self:
+    def _one_holdout_each(self, info: ValidationInfo) -> Self:
         if isinstance(self.holdout, list) and len(self.holdout) != len(self.tasks):
             raise ValueError(
                 f"'holdout' names {len(self.holdout)} tasks, but there are {len(self.tasks)} to hold out for"
             )
+        if isinstance(self.holdout, list):
+            pairs = zip(self.tasks, self.holdout, strict=True)
+            self.holdout[:] = [_file_or_dataset(str(other), info) if task.data else other for task, other in pairs]
         return self

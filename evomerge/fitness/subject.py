@@ -1,32 +1,45 @@
 """One lm-eval task and one of its metrics: it renders documents, and grades the answers to them."""
 
 import copy
+import json
+import statistics
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import xxhash
-from lm_eval.models.utils import postprocess_generated_text
 
-from evomerge.engine.requests import Generate, Likelihood
 from evomerge.errors import InputError, blaming, suggestion
 from evomerge.fitness.encoding import Encoder
+from evomerge.fitness.fields import as_text
+from evomerge.fitness.own_task import OwnTask
+from evomerge.fitness.reward import Reward
+from evomerge.fitness.settings import TaskSettings
+from evomerge.memo import Memo
 
 UNMARKED = "unmarked"  # the value of a document to which the metric does not apply
+Responses = list[list[Any]]  # a document's: for each instance, one response per repeat
 
 
 class Subject:
-    def __init__(self, task: Any, metric: str | None, encoder: Encoder) -> None:
-        self.task, self.encoder = task, encoder
+    def __init__(self, task: Any, settings: TaskSettings, metric: str | None, encoder: Encoder) -> None:
+        self.task, self.settings, self.encoder = task, settings, encoder
         self.name: str = task.task_name
         self.output_type: str = task.OUTPUT_TYPE
-        aggregations, filters = task.aggregation(), {each.name: each for each in task._filters}
+        self.reward = settings.reward and Reward(*settings.reward)
+        aggregations, directions = task.aggregation(), task.higher_is_better()
+        if self.reward:
+            if self.output_type != "generate_until":
+                raise InputError(f"a reward judges written answers, but {self.name} is a {self.output_type} task")
+            metric, aggregations, directions = "reward", {"reward": statistics.fmean}, {"reward": True}
+        filters = {each.name: each for each in task._filters}
         self.metric, _, filter_name = (part.strip() for part in (metric or next(iter(aggregations))).partition(","))
         if self.metric not in aggregations:
             raise InputError(f"{self.name} has no metric '{self.metric}'.{suggestion(self.metric, aggregations)}")
         if filter_name and filter_name not in filters:
             raise InputError(f"{self.name} has no filter '{filter_name}'.{suggestion(filter_name, filters)}")
-        self.higher_is_better = task.higher_is_better().get(self.metric)
+        self.higher_is_better = directions.get(self.metric)
         if self.higher_is_better is None:
             raise InputError(
                 f"{self.name} does not say whether {self.metric} is better high or low: set higher_is_better"
@@ -37,67 +50,66 @@ class Subject:
         for method in ("doc_to_text", "doc_to_target", "doc_to_choice"):
             setattr(task, method, _remembering(getattr(task, method)))
 
-    def grade(self, documents: Sequence["Document"], responses: Sequence[list[list[Any]]]) -> list[Any]:
-        """`responses` holds, for each instance of each document, one response per repeat."""
-        graded = [[copy.copy(instance) for instance in document.instances] for document in documents]
-        for instances, answers in zip(graded, responses, strict=True):
-            for instance, repeats in zip(instances, answers, strict=True):
-                instance.resps, instance.filtered_resps = repeats, {}
-        with blaming(f"grading {self.name} failed", Exception):
-            self._filter.apply([instance for instances in graded for instance in instances])
-            return [
-                self.task.process_results(document.row, [i.filtered_resps[self._filter.name] for i in instances]).get(
-                    self.metric, UNMARKED
-                )
-                for document, instances in zip(documents, graded, strict=True)
-            ]
-
-
-class Document:
-    """Rendered and tokenised once, when it is first needed."""
-
-    def __init__(self, subject: Subject, number: int, row: Any, fingerprint: int, seed: int) -> None:
-        self.subject, self.number, self.row, self.fingerprint, self._seed = subject, number, row, fingerprint, seed
-
-    @cached_property
-    def instances(self) -> list[Any]:
-        task, row = self.subject.task, self.row
-        with blaming(f"document {self.number} of {self.subject.name} cannot be rendered", Exception):
-            context = task.fewshot_context(row, num_fewshot=task.config.num_fewshot, gen_prefix=task.doc_to_prefix(row))
-            made = task.construct_requests(
-                doc=row, ctx=context, metadata=(task.task_name, self.number, task.config.repeats)
+    def ties(self, row: Any) -> tuple[int, ...]:
+        """Hashes of what relates a row to others. The first is of its content."""
+        cells, content, column = self.cells(row), row, self.settings.group_by
+        if isinstance(self.task, OwnTask):  # the same question is a copy, whatever its id or label
+            content = (
+                row.get("conversation") or (row["prompt"] and [row["prompt"], row.get("choices")]) or row["answer"]
             )
+        ties = [content, *([cells] if isinstance(self.task, OwnTask) else [])]
+        if column is not None:
+            if column not in cells and not isinstance(self.task, OwnTask):
+                raise InputError(f"group_by: {self.name} has no column '{column}'.{suggestion(column, cells)}")
+            ties += [[column, group]] if (group := as_text(cells.get(column))) else []
+        return tuple(xxhash.xxh64_intdigest(_canonical(tie).encode()) for tie in ties)
+
+    def cells(self, row: Any) -> Any:
+        """The row as the user knows it."""
+        return self.task.cells(row) if isinstance(self.task, OwnTask) else row
+
+    def render(self, row: Any, number: int, examples: Sequence[Any]) -> list[Any]:
+        """lm-eval's instances for a row, after these few-shot examples."""
+        task, settings = self.task, self.settings
+        template = partial(self.encoder.chat, extras=settings.template_kwargs) if settings.uses_chat else None
+        chat = {"apply_chat_template": settings.uses_chat, "chat_template": template}
+        task.sampler = SimpleNamespace(sample=lambda **_: examples)
+        context = task.fewshot_context(
+            row, len(examples), system_instruction=settings.system, fewshot_as_multiturn=settings.uses_chat,
+            gen_prefix=task.doc_to_prefix(row), **chat,
+        )  # fmt: skip
+        made = task.construct_requests(doc=row, ctx=context, metadata=(self.name, number, task.config.repeats), **chat)
         return made if isinstance(made, list) else [made]
 
-    @cached_property
-    def requests(self) -> list[list[Likelihood] | list[Generate]]:
-        """For each instance: its windows, or one request for each repeat."""
-        instances = self.instances
-        with blaming(f"document {self.number} of {self.subject.name}", TypeError):
-            return [self._encode(instance) for instance in instances]
+    def grade(
+        self, instances: Sequence[list[Any]], responses: Sequence[Responses], memo: Memo | None = None
+    ) -> list[Any]:
+        """The metric's value for each document, given its instances and responses."""
+        if self.reward:
+            pairs = [
+                (self.cells(own[0].doc), text)
+                for own, texts in zip(instances, responses, strict=True)
+                for text in texts[0]
+            ]
+            values = iter(self.reward([row for row, _ in pairs], [text for _, text in pairs], memo or Memo()))
+            return [statistics.fmean(next(values) for _ in texts[0]) for texts in responses]
+        graded = [[copy.copy(instance) for instance in own] for own in instances]
+        for own, answers in zip(graded, responses, strict=True):
+            for instance, repeats in zip(own, answers, strict=True):
+                instance.resps, instance.filtered_resps = repeats, {}
+        with blaming(f"grading {self.name} failed", Exception):
+            self._filter.apply([instance for own in graded for instance in own])
+            results = (
+                self.task.process_results(own[0].doc, [i.filtered_resps[self._filter.name] for i in own])
+                for own in graded
+            )
+            return [result.get(self.metric, UNMARKED) for result in results]
 
-    def respond(self, answers: Callable[[Any], Any]) -> list[list[Any]]:
-        """What lm-eval expects for each instance, given the engine's answer to each request."""
-        responses = []
-        for instance, requests in zip(self.instances, self.requests, strict=True):
-            if instance.request_type == "generate_until":
-                stops = list(requests[0].stops)  # type: ignore[union-attr]
-                responses.append([postprocess_generated_text(answers(request), stops, None) for request in requests])
-            elif instance.request_type == "loglikelihood":
-                responses.append([answers(requests[0])] * instance.repeats)
-            else:
-                responses.append([sum(answers(request)[0] for request in requests)] * instance.repeats)
-        return responses
 
-    def _encode(self, instance: Any) -> list[Likelihood] | list[Generate]:
-        encoder = self.subject.encoder
-        if instance.request_type == "loglikelihood":
-            return [encoder.likelihood(*instance.args)]
-        if instance.request_type == "loglikelihood_rolling":
-            return encoder.rolling(*instance.args)
-        names = (f"{self._seed} {self.fingerprint} {instance.idx} {repeat}" for repeat in range(instance.repeats))
-        context, settings = instance.args
-        return [encoder.generate(context, settings, xxhash.xxh32_intdigest(name.encode())) for name in names]
+def _canonical(value: Any) -> str:
+    """Equal for a row read from JSON and the same row read from CSV."""
+    plain = {name: as_text(cell) for name, cell in value.items()} if isinstance(value, dict) else value
+    return json.dumps(plain, sort_keys=True, default=repr)
 
 
 def _remembering(render: Callable[..., Any]) -> Callable[..., Any]:

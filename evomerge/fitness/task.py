@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evomerge.errors import InputError
+from evomerge.fitness.document import Document
+from evomerge.fitness.references import Reference, given_reference
 from evomerge.fitness.settings import TaskSettings
-from evomerge.fitness.subject import UNMARKED, Document, Subject
-
-if TYPE_CHECKING:
-    from evomerge.fitness.references import Reference
+from evomerge.fitness.subject import UNMARKED, Subject
 
 
 @dataclass(eq=False)
@@ -19,7 +18,7 @@ class Task:
     documents: list[Document]  # all that a search may see, in an order shuffled by the seed
     holdout: list[Document]
     weight_by_size: bool  # how a group averages its tasks
-    references: "dict[Document, Reference | None]" = field(default_factory=dict)
+    references: dict[Document, Reference | None] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -40,7 +39,12 @@ class Task:
     @property
     def is_smooth(self) -> bool:
         """Whether the metric is itself a likelihood."""
-        return self.documents[0].subject.output_type == "loglikelihood_rolling" or self.metric == "perplexity"
+        return self.documents[0].subject.output_type == "loglikelihood_rolling" or self.metric.endswith("perplexity")
+
+    def reference(self, document: Document) -> Reference | None:
+        if document not in self.references:
+            self.references[document] = given_reference(document)
+        return self.references[document]
 
     def score(self, documents: Sequence[Document], values: Sequence[Any]) -> float:
         """The metric over just these documents: one such as perplexity or BLEU is not a mean of their values."""

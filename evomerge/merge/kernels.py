@@ -14,6 +14,7 @@ from evomerge.merge.methods import Method, Operands
 PIECE = {"cpu": 1 << 17, "cuda": 1 << 23}
 # About as many input entries as run uncompiled in the time that compiling takes.
 WORTH_COMPILING = {"cpu": 3 * 10**9, "cuda": 10**10}
+_LEAST_TO_TUNE_ON = 1 << 16
 
 
 def blend(method: Method, normalize: bool, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
@@ -45,8 +46,9 @@ def _combine(
 class Kernel:
     """Runs one of the functions above, and compiles a variant once it has been used enough to pay for that."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Tensor], compiled: bool | None = None) -> None:
+        """`compiled` settles the choice beforehand."""
+        self._function, self._settled = function, compiled
         self._compiled: Compiled | None = None
         self._entries_done = Counter[Any]()
 
@@ -59,7 +61,9 @@ class Kernel:
         size, device = len(flat[0]), flat[0].device.type
         variant = (method, normalize, *(tensor.dtype for tensor in flat))
         self._entries_done[variant] += size * len(keys)
-        if self._entries_done[variant] > WORTH_COMPILING[device] and size > 1:
+        is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
+        # Kernels are tuned for the first size that they see, which should not be a tiny one.
+        if is_worth_it and size >= (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
             # Without this option a GPU fuses multiply and add, which rounds differently.
             self._compiled = self._compiled or Compiled(
                 self._function, dynamic=True, options={"emulate_precision_casts": True}

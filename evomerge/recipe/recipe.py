@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, ValidationInfo, mode
 
 from evomerge.checkpoint.location import Location
 from evomerge.errors import suggestion
-from evomerge.fitness.settings import FitnessSettings, SourceFloor
+from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
 from evomerge.merge.description import DtypeName
 from evomerge.merge.methods import METHODS
 from evomerge.search.settings import KEYS_OF_SPACE, Name, Stage
@@ -50,10 +50,6 @@ class Recipe(Settings):
     def locations(self) -> dict[str, Location]:
         return ({BASE: self.base} if self.base else {}) | self.models
 
-    @property
-    def like(self) -> str:
-        return self.output.like or next(iter(self.models))
-
     def filled_stages(self) -> list[Stage]:
         """The stages, each with its models named."""
         default = {"name": "merge", "space": "parameters", "method": "task_arithmetic" if self.base else "linear"}
@@ -74,18 +70,19 @@ class Recipe(Settings):
         for stage in self.filled_stages():
             others = set().union(*(keys for space, keys in KEYS_OF_SPACE.items() if space != stage.space))
             others |= {"repeats"} if stage.order != "stacked" else set()
-            stages.append(stage.model_dump(mode="json", exclude_none=True, exclude=others))
+            own = {"fitness": _filled_fitness(stage.fitness)} if stage.fitness else {}
+            stages.append(stage.model_dump(mode="json", exclude_none=True, exclude=others) | own)
         places = {"base": text(self.base)} if self.base else {}
         places["models"] = {name: text(location) for name, location in self.models.items()}
         rest = self.model_dump(mode="json", exclude_none=True, exclude={"base", "models"})
-        return places | rest | {"stages": stages, "output": rest["output"] | {"like": self.like}}
+        return places | rest | {"stages": stages, "fitness": _filled_fitness(self.fitness)}
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         if self.base and self.models.get(BASE, self.base) != self.base:
             raise ValueError(f"the name '{BASE}' is taken by the recipe's base; call that model something else")
-        if self.like not in self.locations:
-            raise ValueError(f"output.like: unknown model '{self.like}'.{suggestion(self.like, self.locations)}")
+        if (like := self.output.like) is not None and like not in self.locations:
+            raise ValueError(f"output.like: unknown model '{like}'.{suggestion(like, self.locations)}")
         stages, known = self.filled_stages(), set(self.locations)
         for stage in stages:
             if stage.name in known:
@@ -105,3 +102,11 @@ class Recipe(Settings):
             if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.models:
                 raise ValueError(f"at_least: unknown model '{floor.source}'.{suggestion(floor.source, self.models)}")
         return self
+
+
+def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
+    """With the shared keys moved into the tasks, which have too many keys to list those left at their defaults."""
+    tasks = [task.model_dump(mode="json", exclude_defaults=True) | {"weight": task.weight} for task in fitness.filled()]
+    return fitness.model_dump(mode="json", exclude_none=True, exclude=set(SharedSettings.model_fields)) | {
+        "tasks": tasks
+    }

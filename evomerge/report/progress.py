@@ -20,8 +20,8 @@ class Meter:
     def __init__(self, bar: Progress | None = None) -> None:
         self._bar = bar
 
-    def begin(self, title: str, total: int | None = None, unit: str = "", deadline: float = math.inf) -> None:
-        self._title, self._total, self._unit, self._deadline = title, total, unit, deadline
+    def begin(self, title: str, total: int | None = None, unit: str = "", seconds: float = math.inf) -> None:
+        self._title, self._total, self._unit, self._deadline = title, total, unit, time.monotonic() + seconds
         self._began = self._last_line = time.monotonic()
         self._done = 0
         if self._bar is None:

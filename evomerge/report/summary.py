@@ -21,6 +21,9 @@ def summarise(findings: Findings, seconds: float) -> dict[str, Any]:
     for name, outcome in findings.stages.items():
         if not outcome.objective.standing(outcome.winner.result)[0]:
             sentences.append(f"No finalist of stage '{name}' met every floor; the closest trade-off was kept.")
+    for task, share in verdict.winner.cut_off.items() if verdict else []:
+        if share:
+            sentences.append(f"On {task}, {share:.1%} of its answers were cut off at the token limit.")
     for floor in verdict.floors if verdict else []:
         sentences.append(
             f"The floor of {floor.floor:.3f} on {floor.task} {'holds' if floor.holds else 'is missed'}: "

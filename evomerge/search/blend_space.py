@@ -48,7 +48,8 @@ class BlendSpace:
         lowest, highest = stage.bounds or ((-2.0, 4.0) if stage.warm_start and not stage.normalize else (0.0, 2.0))
         self._range = self._genes(lowest, _DENSITY_RANGE[0]), self._genes(highest, _DENSITY_RANGE[1])
         # Dropping entries only adds noise to a gradient, so a warm start begins with nearly all of them.
-        self.start = self.clip(self._units * self._genes(PAPER_START, 0.9 if stage.warm_start else PAPER_START))
+        weights = np.array([PAPER_START if unit == 1 else _NEARLY_ZERO for unit in units.values()])
+        self.start = self.clip(self._genes(weights, 0.9 if stage.warm_start else PAPER_START))
         self.rates = self._units * self._is_weight * _LEARNING_RATE
 
     def mixture(self, weights: Mapping[str, float]) -> np.ndarray:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from evomerge.errors import InputError
-from evomerge.fitness.evaluator import Sample
+from evomerge.fitness.marks import Sample
+from evomerge.fitness.splitting import whole_families
 from evomerge.fitness.task import Task
 from evomerge.search.settings import Stage
 
@@ -23,8 +24,9 @@ def divide(stage: Stage, tasks: Sequence[Task]) -> tuple[list[Sample], list[Samp
         if count is None:
             divisible = stage.documents != "all" and len(documents) >= _LEAST_TO_DIVIDE
             count = divisible * min(_MOST_SELECTION, round(_SELECTION_SHARE * len(documents)))
-        while 0 < count < len(documents) and documents[count].fingerprint == documents[count - 1].fingerprint:
-            count += 1
+        count = whole_families(documents, count) if count < len(documents) else count
+        if count == len(documents) and stage.selection is None:  # they are all of one family
+            count = 0
         if count >= len(documents):
             raise InputError(
                 f"stage '{stage.name}': a selection of {count} leaves none of {task.name}'s {len(documents)} documents"

@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from evomerge.fitness.evaluator import Result, Sample
+from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.merge.terms import Model
 from evomerge.search.documents import FIRST_SAMPLE, ROUND, Deck, in_rounds
@@ -21,6 +21,8 @@ _GROWTH, _MOST_GROWTH = 1.2, 3
 CHECK_EVERY = 3  # generations, in a stage with no budget
 _LEAST_GAIN = 0.002
 _MOST_GENERATIONS = 300  # likewise
+_PACE_OF_CHOICES = 0.6  # at full pace, chance carries most genes past their thresholds before the evidence is in
+_LEADERS, _FINALISTS = 4, 2
 
 
 class Evolution:
@@ -36,14 +38,15 @@ class Evolution:
     ) -> None:
         self._bench, self._stage, self._space, self._chart, self._objective = bench, stage, space, chart, objective
         population = stage.population or default_population(chart.dimensions) * (2 if stage.optimizer == "nsga2" else 1)
-        self._optimizer = OPTIMIZERS[stage.optimizer](chart.dimensions, population, rng)
+        pace = _PACE_OF_CHOICES if space.has_discrete_genes else 1.0
+        self._optimizer = OPTIMIZERS[stage.optimizer](chart.dimensions, population, pace, rng)
         self._deck = Deck(pools, rng)
         self._size = float(sample_size(stage, bench.device))
         self._is_adaptive = stage.documents is None and not self._optimizer.needs_fixed_documents
         whole = all(len(pool.documents) <= self._size for pool in pools)
         self._fixed = self._deck.deal(int(self._size)) if whole or self._optimizer.needs_fixed_documents else None
-        self._yardstick = self._fixed or self._deck.deal(int(self._size * _MOST_GROWTH))
-        self._leader: tuple[tuple[int, float], np.ndarray] | None = None
+        self._yardstick = self._fixed or self._deck.deal(int(self._size * (_MOST_GROWTH + 1)))
+        self._leaders: dict[int, tuple[tuple[int, float], np.ndarray]] = {}  # the best of each generation
         self.candidates, self._best = 0, -math.inf
 
     def run(self, clock: Clock, patience: int) -> list[np.ndarray]:
@@ -61,8 +64,25 @@ class Evolution:
                 record, checkpoint = max((record, checkpoint), (fitness, point), key=lambda pair: pair[0])
                 if checks_without_gain == patience or generation >= _MOST_GENERATIONS:
                     break
-        points = [*self._optimizer.favourites(), *([self._leader[1]] if self._leader else []), checkpoint]
-        return [self._chart.genes(point) for point in points]
+        return [self._chart.genes(point) for point in self._play_off(checkpoint)]
+
+    def _play_off(self, checkpoint: np.ndarray) -> list[np.ndarray]:
+        """The few best of the likely points, on one large sample of search documents."""
+        favourites, leaders = self._optimizer.favourites(), list(self._leaders.values())
+        if self._optimizer.needs_fixed_documents and favourites:
+            return favourites
+        if self._fixed:
+            return [*favourites[:1], *(point for _, point in sorted(leaders, key=lambda pair: pair[0])[-1:])]
+        # Fitness on different samples cannot be compared, so the latest leaders stand for the best.
+        points = [
+            *favourites,
+            *(point for _, point in leaders[-_LEADERS:]),
+            *([checkpoint] if checkpoint.any() else []),
+        ]
+        entrants = {self._model(point): point for point in points}
+        fitness = map(self._objective.fitness, self._bench.evaluator.run(list(entrants), self._yardstick))
+        ranked = sorted(zip(fitness, entrants.values(), strict=True), key=lambda pair: -pair[0])
+        return [point for _, point in ranked[:_FINALISTS]]
 
     def _generation(self, generation: int, clock: Clock) -> bool:
         """Returns whether the whole generation was scored."""
@@ -70,8 +90,6 @@ class Evolution:
         models = [self._model(point) for point in points[: (self._stage.candidates or sys.maxsize) - self.candidates]]
         samples = self._fixed or self._deck.deal(int(self._size))
         rounds = in_rounds(samples, ROUND[self._bench.device]) if self._is_adaptive and len(models) > 2 else [samples]
-        if self._fixed is None:
-            self._leader = None  # fitness on another sample is not comparable
         first, finished = self.candidates, dict[int, Finished]()
         for each in race(self._bench.evaluator, self._objective, models, rounds):
             finished[each.place] = each
@@ -82,6 +100,7 @@ class Evolution:
         if len(finished) < len(points):
             return False
         self._optimizer.tell([self._outcome(finished[place], model) for place, model in enumerate(models)])
+        self._bench.keep_best(self._space.decode(self._chart.genes(self._optimizer.favourites()[0])))
         survivors = [each.result for each in finished.values() if each.rounds == len(rounds)]
         if self._is_adaptive and is_mostly_noise(self._objective, survivors):
             self._size = min(self._size * _GROWTH, FIRST_SAMPLE[self._bench.device] * _MOST_GROWTH)
@@ -91,8 +110,8 @@ class Evolution:
         self, generation: int, number: int, each: Finished, rounds: int, point: np.ndarray, model: Model
     ) -> None:
         result, key = each.result, self._outcome(each, model).rank_key
-        if self._leader is None or key > self._leader[0]:
-            self._leader = key, point
+        if generation not in self._leaders or key > self._leaders[generation][0]:
+            self._leaders[generation] = key, point
         if each.rounds == rounds:
             self._best = max(self._best, key[1])
         line = {
@@ -102,13 +121,14 @@ class Evolution:
             "fitness": key[1],
             "scores": result.scores,
             "ranked_by": {marks.sample.task.name: marks.sample.by for marks in result.marks},
+            "cut_off": result.cut_off,
             "documents": result.documents,
             "layers": len(model.layers),
             "seconds": round(result.seconds, 5),
             "merge_seconds": result.merge_seconds and round(result.merge_seconds, 5),
         }
         self.candidates += 1
-        self._bench.record(line)
+        self._bench.keeper.record(line)
         self._bench.progress.advance(self._best)
 
     def _outcome(self, each: Finished, model: Model) -> Outcome:

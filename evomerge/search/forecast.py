@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from evomerge.fitness.evaluator import Result
+from evomerge.fitness.marks import Result
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""Optimisers. Each starts at the origin with σ = 1, and draws only from the generator that it is given."""
+"""Optimisers. Each starts at the origin with σ = 1, and draws only from the generator that it is given.
+
+`pace` is the share of each step that it should take, where it takes steps.
+"""
 
 import math
 import warnings
@@ -36,13 +39,14 @@ def default_population(dimensions: int) -> int:
 class Cma:
     needs_fixed_documents = False
 
-    def __init__(self, dimensions: int, population: int, rng: np.random.Generator) -> None:
+    def __init__(self, dimensions: int, population: int, pace: float, rng: np.random.Generator) -> None:
         with warnings.catch_warnings(action="ignore"):  # it warns that it cannot plot
             import cma
 
         self._dimensions = dimensions
         options = {
             "popsize": population,
+            "CMA_cmean": pace,
             "CMA_diagonal": dimensions > _MOST_FOR_FULL_COVARIANCE,
             "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA,  # its alternative spends candidates on probes
             "CMA_mirrors": 0,
@@ -74,7 +78,7 @@ class Nsga2:
     needs_fixed_documents = True  # parents are compared with their children
     _REACH = 6.0
 
-    def __init__(self, dimensions: int, population: int, rng: np.random.Generator) -> None:
+    def __init__(self, dimensions: int, population: int, pace: float, rng: np.random.Generator) -> None:
         check_pymoo()
         from pymoo.algorithms.moo.nsga2 import NSGA2
         from pymoo.config import Config
@@ -112,4 +116,4 @@ def check_pymoo() -> None:
         raise InputError("`optimizer: nsga2` needs pymoo: run `pip install pymoo`") from error
 
 
-OPTIMIZERS: dict[str, Callable[[int, int, np.random.Generator], Optimizer]] = {"cma": Cma, "nsga2": Nsga2}
+OPTIMIZERS: dict[str, Callable[[int, int, float, np.random.Generator], Optimizer]] = {"cma": Cma, "nsga2": Nsga2}

@@ -1,6 +1,7 @@
 """How genes choose a path. Layers are numbered through all inputs, model after model."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Protocol
 
 import numpy as np
@@ -52,10 +53,11 @@ class Aligned:
     """
 
     _HEAD_START = 1.0
-    _RARE = 2.3  # at first, one layer in a hundred is skipped, and as many are repeated
 
     def __init__(self, depths: Sequence[int], best: int, max_layers: int | None) -> None:
         deepest = max(depths)
+        # At first, one path in 16 skips a layer, and as many repeat one.
+        self._rare = NormalDist().inv_cdf(1 - 1 / (16 * deepest))
         self.longest = min(max_layers or 2 * deepest, 2 * deepest)
         # A shallower input's layers are spread evenly over the depths; choosing it between them adds no layer.
         self._layer_at = np.full((len(depths), deepest), -1)
@@ -70,14 +72,14 @@ class Aligned:
         *preferences, keenness = genes.reshape(-1, self._layer_at.shape[1])
         layers = self._layer_at[np.argmax(preferences, 0), np.arange(len(keenness))]
         # A layer's first and second visit, each with how much it is wanted. A path keeps the most wanted.
-        wanted = np.where(layers[:, None] < 0, -np.inf, keenness[:, None] + [self._RARE, -self._RARE]).ravel()
+        wanted = np.where(layers[:, None] < 0, -np.inf, keenness[:, None] + [self._rare, -self._rare]).ravel()
         count = np.clip((wanted > 0).sum(), 1, self.longest)
         return layers[np.sort(np.argsort(-wanted, kind="stable")[:count]) // 2].tolist()
 
     def encode(self, path: list[int]) -> np.ndarray:
         genes = np.zeros_like(self.start).reshape(-1, self._layer_at.shape[1])
         genes[self._input_of[path], self.depth_of[path]] = self._HEAD_START
-        genes[-1] = (np.bincount(self.depth_of[path], minlength=genes.shape[1]) - 1) * 1.5 * self._RARE
+        genes[-1] = (np.bincount(self.depth_of[path], minlength=genes.shape[1]) - 1) * 1.5 * self._rare
         if self.path(genes.ravel()) != path:
             raise InputError(_NOT_EXPRESSIBLE)
         return genes.ravel()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable
 from evomerge.errors import InputError, blaming
-from evomerge.fitness.evaluator import Sample
+from evomerge.fitness.marks import Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Blend, Merge, Step
@@ -21,7 +21,7 @@ from evomerge.search.settings import Stage
 from evomerge.search.stage import StageOutcome, StageSearch, saved_step
 from evomerge.search.verdict import Verdict, judge
 from evomerge.search.warm_start import DOCUMENTS_PER_STEP, count_steps
-from evomerge.search.workbench import Clock, Workbench
+from evomerge.search.workbench import Workbench
 
 _FINALISTS, _PLAIN_MERGES, _USUAL_POPULATION = 4, 3, 10
 
@@ -33,6 +33,10 @@ class Agenda:
     stage_tasks: Mapping[str, Sequence[Task]]
     minutes: float | None
     is_default: bool  # the recipe named no stages
+
+    @property
+    def every_task(self) -> list[Task]:
+        return list(dict.fromkeys(task for each in (self.tasks, *self.stage_tasks.values()) for task in each))
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,9 @@ def planned_work(agenda: Agenda, sources: int, device: str) -> list[Work]:
 
 
 def run_search(bench: Workbench, agenda: Agenda) -> Findings:
-    whole, outcomes, fronts = Clock(60 * (agenda.minutes or math.inf)), {}, {}
+    whole, outcomes, fronts = bench.clock(60 * (agenda.minutes or math.inf)), {}, {}
     for index, stage in enumerate(agenda.stages):
-        clock = Clock(min(60 * (stage.minutes or math.inf), whole.left / (len(agenda.stages) - index)))
+        clock = bench.clock(min(60 * (stage.minutes or math.inf), whole.left / (len(agenda.stages) - index)))
         rivals = list(plain_merges(bench, stage.name).items()) if agenda.is_default else []
         outcomes[stage.name] = outcome = StageSearch(bench, stage, agenda.stage_tasks[stage.name], clock).run(rivals)
         fronts[stage.name] = [bench.library.describe(point.step) for point in outcome.front]
@@ -98,7 +102,7 @@ def run_search(bench: Workbench, agenda: Agenda) -> Findings:
 
 def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
     """What people try before they search."""
-    sources, base = bench.sources, bench.base
+    sources, base = list(bench.sources), bench.base
     if len(sources) < 2 or len({bench.library.sources[each].depth for each in [*sources, base or sources[0]]}) > 1:
         return {}
     ones = dict.fromkeys(sources, 1.0)
@@ -117,9 +121,9 @@ def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
 def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
     last, library = agenda.stages[-1], bench.library
     bench.progress.begin("choosing the best plain merge")
-    bench.evaluator.engine.store.prefer(library.models[name] for name in library.sources)
+    bench.engine.store.prefer(library.models[name] for name in library.sources)
     _, selection = divide(last if last.fitness is None else Stage(name="verdict", space="parameters"), agenda.tasks)
-    objective = Objective(agenda.tasks, bench.score_named(bench.sources, selection))
+    objective = Objective(agenda.tasks, bench.score_sources(selection))
     plain = plain_merges(bench, last.name)
     standings = dict(
         zip(plain, map(objective.standing, bench.score_exactly(list(plain.values()), selection)), strict=True)
@@ -127,10 +131,10 @@ def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
 
     bench.progress.begin("scoring the holdout")
     holdout = [Sample(task, tuple(task.holdout)) for task in agenda.tasks]
-    rivals = bench.score_named(bench.sources, holdout)
+    rivals = bench.score_sources(holdout)
     floors = Objective(agenda.tasks, rivals)
     if plain:
         best = max(plain, key=standings.__getitem__)
         rivals[best] = bench.score_exactly([plain[best]], holdout)[0]
-    winner = bench.score_named([last.name], holdout)[last.name]
+    (winner,) = bench.score_exactly(library.steps[-1:], holdout)
     return judge(winner, rivals, objective, floors, bench.seed)

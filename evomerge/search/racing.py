@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evomerge.fitness.evaluator import Evaluator, Result, Sample
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.merge.terms import Model
 

@@ -47,6 +47,8 @@ class Stage(Settings):
     def _defaults_that_depend_on_other_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if isinstance(word := given.get("warm_start"), str) and not word.isdecimal():
+            given = given | {"warm_start": {"yes": True, "on": True, "no": False, "off": False}.get(word.lower(), word)}
         for space, keys in KEYS_OF_SPACE.items():
             if given.get("space") in KEYS_OF_SPACE.keys() - {space} and (strays := keys & given.keys()):
                 raise ValueError(f"'{min(strays)}' belongs to a stage with `space: {space}`")

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from evomerge.errors import InputError, blaming
-from evomerge.fitness.evaluator import Result, Sample
+from evomerge.fitness.cut_off import check_cut_off
 from evomerge.fitness.harvest import documents_with_references
+from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Merge, Step, Unchanged
@@ -48,21 +49,25 @@ class StageSearch:
         self._search, self._selection = divide(stage, tasks)
         self._candidates = 0
         bench.progress.begin(f"{stage.name}: scoring the inputs")
-        self._baselines = bench.score_named(bench.sources, self._selection)
+        self._baselines = bench.score_sources(self._selection)
+        for task in tasks:
+            check_cut_off(task, list(self._baselines.values()))
         self._objective = Objective(tasks, self._baselines)
-        results = bench.score_named(stage.models or [], self._selection)
-        self._inputs = [name for name, result in results.items() if math.isfinite(self._objective.mean(result))]
+        inputs = {name: Unchanged(name=stage.name, model=name) for name in stage.models or []}
+        results = dict(zip(inputs, bench.score_exactly(list(inputs.values()), self._selection), strict=True))
+        self._inputs = {name: result for name, result in results.items() if math.isfinite(self._objective.mean(result))}
         if not self._inputs:
             raise InputError(f"every input of stage '{stage.name}' gives NaN")
         for name in results.keys() - self._inputs:
             log.warning("'%s' gives NaN, so stage '%s' leaves it out.", name, stage.name)
         self._best = max(self._inputs, key=lambda name: self._objective.standing(results[name]))
+        bench.keep_best(inputs[self._best])
 
     def run(self, rivals: Sequence[tuple[str, Step]] = ()) -> StageOutcome:
         """`rivals` are unsearched merges that the winner must also match."""
         bench, stage = self._bench, self._stage
         used = [*self._inputs, *([bench.base] if bench.base and stage.space == "parameters" else [])]
-        bench.evaluator.engine.store.prefer(bench.library.models[name] for name in used)
+        bench.engine.store.prefer(bench.library.models[name] for name in used)
         entrants = [*self._explore(), (f"input {self._best}", Unchanged(name=stage.name, model=self._best)), *rivals]
         bench.progress.begin(f"{stage.name}: scoring the finalists")
         results = bench.score_exactly([step for _, step in entrants], self._selection)
@@ -90,17 +95,18 @@ class StageSearch:
         # What a warm start has left to gain lies in the difference between the likelihood and the metric.
         refines = warm is not None and not space.has_discrete_genes
         pools = self._pools(taught, stage.rank_by or ("metric" if refines else None))
-        chart = space.chart(start, None) if warm is None else space.chart(warm, warm - start)
+        if warm is not None:
+            chart = space.chart(warm, warm - start)
+        else:  # scales that a gradient will set for the new path would only blur the ranking of paths
+            chart = space.chart(
+                start, 0 * start if space.has_discrete_genes and self._can_learn(space, taught) else None
+            )
         evolution = Evolution(bench, stage, space, chart, pools, self._objective, self._rng)
-        bench.progress.begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", self._clock.deadline)
-        *evolved, checkpoint = evolution.run(self._clock, patience=1 if refines else 3)
+        bench.progress.begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", self._clock.left)
+        evolved = evolution.run(self._clock, patience=1 if refines else 3)
         self._candidates = evolution.candidates
 
-        entrants = [
-            ("the optimiser's find", genes)
-            for genes in [*evolved, checkpoint]
-            if not np.array_equal(genes, chart.origin)
-        ]
+        entrants = [("the optimiser's find", genes) for genes in evolved]
         if entrants and space.has_discrete_genes:
             polished = self._warm_start(space, entrants[0][1], taught, "scales for the new path")
             entrants = (
@@ -113,10 +119,10 @@ class StageSearch:
         bench, stage = self._bench, self._stage
         if stage.rank_by == "metric" and not stage.warm_start:
             return []
-        sources, taught = [bench.library.models[name] for name in bench.sources], []
+        taught = []
         for pool in self._search:
-            marks = [m for result in self._baselines.values() for m in result.marks if m.sample.task is pool.task]
-            if documents := documents_with_references(pool, marks, sources, bench.evaluator):
+            marks = [result.of(pool.task) for result in self._baselines.values()]
+            if documents := documents_with_references(pool, marks, bench.score_sources):
                 taught.append(Sample(pool.task, documents, "likelihood"))
             else:
                 log.info("%s has too few reference answers, so only its metric guides the search.", pool.task.name)
@@ -129,7 +135,7 @@ class StageSearch:
 
     def _space(self, probe: Sequence[Sample]) -> Space:
         if self._stage.space == "data_flow":
-            return RouteSpace(self._stage, self._bench.library, self._inputs, self._best)
+            return RouteSpace(self._stage, self._bench.library, list(self._inputs), self._best)
         self._bench.progress.begin(f"{self._stage.name}: choosing the start")
         return screened_space(self._bench, self._stage, self._inputs, self._best, probe, self._objective)
 
@@ -137,13 +143,17 @@ class StageSearch:
         with blaming(f"stage '{self._stage.name}' cannot start from {self._stage.start}"):
             return space.encode(saved_step(self._stage))
 
+    def _can_learn(self, space: Space, taught: Sequence[Sample]) -> bool:
+        is_possible = taught and space.rates.any() and self._bench.engine.is_fast
+        return bool(self._stage.warm_start and is_possible and self._clock.left > 0)
+
     def _warm_start(self, space: Space, start: np.ndarray, taught: Sequence[Sample], title: str) -> np.ndarray | None:
         bench, objective = self._bench, self._objective
         steps = count_steps(self._stage, taught)
-        if not (steps and taught and space.rates.any() and bench.evaluator.engine.is_fast and self._clock.left > 0):
+        if not self._can_learn(space, taught):
             return None
-        clock = Clock(self._clock.left / 2)
-        bench.progress.begin(f"{self._stage.name}: {title}", steps, "steps", clock.deadline)
+        clock = bench.clock(self._clock.left / 2)
+        bench.progress.begin(f"{self._stage.name}: {title}", steps, "steps", clock.left)
         warm = climb(bench, space, start, Deck(taught, self._rng), objective, steps, clock)
         probe = [pool.take(slice(3 * FIRST_SAMPLE[bench.device])) for pool in self._search]
         before, after = map(objective.fitness, bench.try_out([space.decode(start), space.decode(warm)], probe))

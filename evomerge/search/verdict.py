@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from evomerge.fitness.evaluator import Marks, Result
+from evomerge.fitness.marks import Marks, Result
 from evomerge.fitness.objective import Objective
 
 _RESAMPLES = 1000
@@ -31,6 +31,7 @@ class Difference(NamedTuple):
 class Row:
     name: str
     scores: dict[str, float]
+    cut_off: dict[str, float]
     fitness: float
     differences: dict[str, Difference]  # by task; empty in the winner's own row
     overall: Difference | None
@@ -79,7 +80,7 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
             for index, task in enumerate(tasks)
         }
         overall = _difference(objective.mean(winner) - objective.mean(result), our_fitness, their_fitness)
-        rows.append(Row(name, result.scores, objective.mean(result), differences, overall))
+        rows.append(Row(name, result.scores, result.cut_off, objective.mean(result), differences, overall))
 
     checked = []
     for index, task in enumerate(tasks):
@@ -99,7 +100,13 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
     metrics = {task.name: task.metric for task in tasks}
     documents = {marks.sample.task.name: len(marks.values) for marks in winner.marks}
     return Verdict(
-        word, sentence, Row("merge", winner.scores, objective.mean(winner), {}, None), rows, checked, metrics, documents
+        word,
+        sentence,
+        Row("merge", winner.scores, winner.cut_off, objective.mean(winner), {}, None),
+        rows,
+        checked,
+        metrics,
+        documents,
     )
 
 

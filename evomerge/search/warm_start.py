@@ -1,13 +1,12 @@
 """Gradient ascent on the likelihood of reference answers. Only a merge's coefficients are learnt."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
-from evomerge.fitness.evaluator import Sample, reference
+from evomerge.fitness.marks import Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.references import Reference
 from evomerge.fitness.task import Task
@@ -36,7 +35,7 @@ def count_steps(stage: Stage, pools: Sequence[Sample]) -> int:
 def climb(
     bench: Workbench, space: Space, start: np.ndarray, deck: Deck, objective: Objective, steps: int, clock: Clock
 ) -> np.ndarray:
-    differentiate = bench.evaluator.engine.differentiator()
+    differentiate = bench.evaluator.journal.differentiator(steps)
     # Adam's steps have about the same size for every gene, so it moves genes measured in their own rates.
     moved = torch.zeros(len(start), dtype=torch.float64)
     adam = torch.optim.Adam([moved], betas=(0.8, 0.95), maximize=True)
@@ -46,7 +45,7 @@ def climb(
     for step in range(steps):
         if (progress := max(step / steps, clock.share_used)) >= 1:
             break
-        began = time.perf_counter()
+        began = bench.evaluator.journal.seconds
         model = bench.library.resolve(space.decode(genes))
         if pulls and step % _FLOOR_CHECK_EVERY == _FLOOR_CHECK_EVERY - 1:
             floored = [Sample(p.task, p.documents[:_FLOOR_DOCUMENTS]) for p in deck.pools if p.task in pulls]
@@ -62,7 +61,8 @@ def climb(
                 genes = space.clip(start + space.rates * moved.numpy())
                 moved.copy_(torch.from_numpy((genes - start) / np.where(space.rates, space.rates, 1)))
                 recent = [*recent[-9:], gradient.value]
-            bench.forecast.observe(time.perf_counter() - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
+            bench.forecast.observe(bench.evaluator.journal.seconds - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
+        bench.keep_best(space.decode(genes))
         bench.progress.advance(float(np.mean(recent)) if recent else None)
     return genes
 
@@ -72,7 +72,7 @@ def _batch(deck: Deck, weights: dict[Task, float]) -> list[tuple[Reference, floa
     batch = []
     for sample in deck.deal(max(2, DOCUMENTS_PER_STEP // len(deck.pools))):
         answers, tokens = list[Reference](), 0
-        for answer in filter(None, (reference(sample.task, document) for document in sample.documents)):
+        for answer in filter(None, map(sample.task.reference, sample.documents)):
             tokens += len(answer.requests[0].tokens) + sum(request.scored for request in answer.requests[1:])
             if answers and tokens > _MOST_TOKENS / len(deck.pools):
                 break

@@ -1,43 +1,65 @@
 """What every part of a search works with."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from evomerge.fitness.evaluator import Evaluator, Result, Sample
-from evomerge.merge.description import Step
+from evomerge.engine.engine import Engine
+from evomerge.engine.journal import Journal
+from evomerge.fitness.encoding import Encoder
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.marks import Result, Sample
+from evomerge.merge.description import Merge, Step
 from evomerge.merge.library import Library
 from evomerge.search.forecast import Forecast
 
 
 class Progress(Protocol):
-    def begin(self, title: str, total: int | None = None, unit: str = "", deadline: float = math.inf) -> None: ...
+    def begin(self, title: str, total: int | None = None, unit: str = "", seconds: float = math.inf) -> None: ...
 
     def advance(self, best: float | None = None) -> None: ...
+
+
+class Keeper(Protocol):
+    def record(self, line: dict[str, Any]) -> None:
+        """Takes a line of the history."""
+
+    def keep_best(self, merge: Callable[[], Merge]) -> None:
+        """Takes the best merge so far."""
 
 
 @dataclass(frozen=True)
 class Workbench:
     library: Library
     evaluator: Evaluator
-    sources: list[str]  # the recipe's models
+    sources: Mapping[str, Encoder | None]  # the recipe's models; each with its own encoder, if that is not the result's
     base: str | None
     seed: int
     progress: Progress
     forecast: Forecast
-    record: Callable[[dict[str, Any]], None]  # takes a line of the history
+    keeper: Keeper
+
+    @property
+    def engine(self) -> Engine:
+        return self.evaluator.journal.engine
 
     @property
     def device(self) -> str:
-        return self.evaluator.engine.plan.device.type
+        return self.engine.plan.device.type
 
-    def score_named(self, names: Sequence[str], samples: Sequence[Sample]) -> dict[str, Result]:
-        models = [self.library.folded(self.library.models[name]) for name in names]
-        results = self.evaluator.recall(models, samples)
-        self.forecast.observe_baselines(results)
-        return dict(zip(names, results, strict=True))
+    def clock(self, seconds: float) -> "Clock":
+        return Clock(self.evaluator.journal, seconds)
+
+    def score_sources(self, samples: Sequence[Sample]) -> dict[str, Result]:
+        """Each at its best: in its own chat template."""
+        results: dict[str, Result] = {}
+        for encoder in dict.fromkeys(self.sources.values()):
+            names = [name for name, own in self.sources.items() if own is encoder]
+            models = [self.library.models[name] for name in names]
+            results |= zip(names, self.evaluator.recall(models, samples, encoder), strict=True)
+        self.forecast.observe_baselines(list(results.values()))
+        return {name: results[name] for name in self.sources}
 
     def score_exactly(self, steps: Sequence[Step], samples: Sequence[Sample]) -> list[Result]:
         """On the very tensors that would be written."""
@@ -46,18 +68,21 @@ class Workbench:
     def try_out(self, steps: Sequence[Step], samples: Sequence[Sample]) -> list[Result]:
         return list(self.evaluator.run([self.library.resolve(step) for step in steps], samples))
 
+    def keep_best(self, step: Step) -> None:
+        if not self.evaluator.journal.is_replaying:  # the folder then holds a later one
+            self.keeper.keep_best(lambda: self.library.describe(step))
+
 
 class Clock:
-    """The time that a part of the search may take."""
+    """The time that a part of the search may take. It reads the journal, so a resumed search decides as before."""
 
-    def __init__(self, seconds: float) -> None:
-        self._began = time.monotonic()
-        self.deadline = self._began + seconds
+    def __init__(self, journal: Journal, seconds: float) -> None:
+        self._journal, self._began, self._seconds = journal, journal.seconds, seconds
 
     @property
     def left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self._began + self._seconds - self._journal.seconds
 
     @property
     def share_used(self) -> float:
-        return (time.monotonic() - self._began) / max(self.deadline - self._began, 1e-9)
+        return (self._journal.seconds - self._began) / max(self._seconds, 1e-9)

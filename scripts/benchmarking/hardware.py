@@ -54,7 +54,7 @@ def floors(recipe, bandwidth, flops):
     merging = (len(prepared.library.sources) + 1) * 2 * model.size / bandwidth
     body = sum(entries(term) for key, term in model.items() if key.layer is not None)
     head = config["vocab_size"] * config["hidden_size"]
-    requests = [r for task in prepared.agenda.tasks for d in task.documents for each in d.requests for r in each]
+    requests = [r for task in prepared.agenda.tasks for d in task.documents for each in d.requests() for r in each]
     generations = [request for request in requests if isinstance(request, Generate)]
     if any(dict(request.options)["do_sample"] for request in generations):
         return merging, None

@@ -1,0 +1,62 @@
+"""Taking a prompt, an answer or choices out of a user's row."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import SandboxedEnvironment
+
+from evomerge.errors import InputError, blaming, suggestion
+
+
+def as_text(value: Any) -> str:
+    """A cell as it would stand in a CSV file, so that every format gives the same documents."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return (
+        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+_TEMPLATES = SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text)
+
+
+class Field:
+    """A column's name, or a template in which {{name}} or {{row["any name"]}} stands for a cell."""
+
+    def __init__(self, key: str, given: str, columns: Collection[str]) -> None:
+        self._key, self._given, self._template = key, given, None
+        needed = {given}
+        if "{{" in given or "{%" in given:
+            with blaming(f"{key} is not a valid template", jinja2.TemplateError):
+                self._template = _TEMPLATES.from_string(given)
+                needed = jinja2.meta.find_undeclared_variables(_TEMPLATES.parse(given)) - {"row"}
+        self._needed = needed
+        for name in sorted(needed - set(columns)):
+            hint = suggestion(name, columns)
+            raise InputError(
+                f"{key} needs a column '{name}', but the columns are {list(columns)}.{hint * ('mean' in hint)}"
+            )
+
+    def value(self, cells: dict[str, Any]) -> Any:
+        if self._template is None:
+            return cells.get(self._given)
+        with blaming(self._key, Exception):
+            return self._template.render({"row": cells} | cells)
+
+    def text(self, cells: dict[str, Any]) -> str:
+        text = as_text(self.value(cells))
+        if not text.strip() or (self._needed and not any(as_text(cells.get(name)) for name in self._needed)):
+            raise InputError(f"its {self._key} ({self._given}) is empty")
+        return text
+
+    def items(self, cells: dict[str, Any]) -> list[Any]:
+        """A list, which in a CSV file is written as JSON."""
+        value = self.value(cells)
+        with blaming(f"its {self._key} ({self._given}) is not a list in JSON", ValueError):
+            value = json.loads(value) if isinstance(value, str) and value else value
+        if not isinstance(value, list):
+            raise InputError(f"its {self._key} ({self._given}) is not a list")
+        return value

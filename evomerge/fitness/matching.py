@@ -1,0 +1,28 @@
+"""How a written answer is compared with the right one."""
+
+import re
+from decimal import Decimal
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
+
+
+def first_line(text: str) -> str:
+    return text.split("\n")[0].strip()
+
+
+def last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def by_pattern(text: str, pattern: str) -> str | None:
+    """The last match: its first group, if the pattern has one."""
+    matches = list(re.finditer(pattern, text))
+    return (matches[-1][bool(matches[-1].re.groups)] or "").strip() if matches else None
+
+
+def is_right(response: str, answer: str, match: str, pattern: str | None) -> bool:
+    if pattern is not None:
+        found = by_pattern(response, pattern)
+        return found is not None and found in (answer, by_pattern(answer, pattern))
+    return last_number(response) == last_number(answer) if match == "last_number" else first_line(response) == answer

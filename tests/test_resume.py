@@ -1,0 +1,68 @@
+"""The same command goes on where a search stopped."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import tiny
+import yaml
+
+from evomerge.engine.engine import Engine
+
+STAGES = [
+    {"name": "blend", "space": "parameters", "method": "dare_ties", "warm_start": 8, "candidates": 40},
+    {"name": "route", "space": "data_flow", "warm_start": 4, "candidates": 60},
+]
+
+
+def essentials(run):
+    return run.weights, [(line["stage"], line["candidate"], line["fitness"]) for line in run.history]
+
+
+def test_a_search_that_is_killed_again_and_again_ends_as_an_undisturbed_one(planted, search, cli):
+    recipe = tiny.write_recipe(planted, "ab", ["prose", "write"], stages=STAGES)
+    expected, history = essentials(search(recipe, out="undisturbed")), planted / "run" / "history.jsonl"
+    for lines in (0, 15, 40, 100):
+        process = subprocess.Popen([sys.executable, "-m", "evomerge", "search", recipe, "--out", planted / "run"])
+        while process.poll() is None and not (history.exists() and history.read_text().count("\n") >= lines):
+            time.sleep(0.005)
+        process.kill()
+        process.wait()
+        if lines == 15:
+            cli("apply", planted / "run", "--out", planted / "so far")
+            tiny.load(planted / "so far")
+    assert essentials(search(recipe)) == expected
+
+
+@pytest.mark.parametrize("budget", [{"candidates": 20}, {"minutes": 0.01}])
+def test_finished_work_is_not_done_again(planted, search, monkeypatch, budget):
+    recipe = tiny.write_recipe(planted, "ab", ["prose"], stages=[{"name": "blend", "space": "parameters"} | budget])
+    first = search(recipe)
+    monkeypatch.setattr(Engine, "_answer", None)
+    monkeypatch.setattr("evomerge.engine.gradient.Differentiator.__call__", None)
+    assert essentials(search(recipe)) == essentials(first)
+
+
+def test_a_raised_budget_extends_a_finished_run(planted, search):
+    def run(candidates, out):
+        return search(
+            tiny.write_recipe(
+                planted, "ab", ["prose"], stages=[STAGES[0] | {"candidates": candidates, "population": 6}]
+            ),
+            out=out,
+        )
+
+    short, extended = run(12, "run"), run(30, "run")
+    assert extended.history[:12] == short.history
+    assert essentials(extended) == essentials(run(30, "fresh"))
+
+
+def test_changed_documents_are_named_and_the_old_run_is_kept(planted, search, cli):
+    recipe = tiny.write_recipe(planted, "ab", ["choice"], stages=STAGES[:1])
+    run, data = search(recipe), planted / "tasks" / "choice.json"
+    data.write_text(json.dumps({"test": json.loads(data.read_text())["test"][1:]}))
+    assert "tasks.choice differs" in cli("search", recipe, "--out", run.folder, fails=True).err
+    assert yaml.safe_load((run.folder / "merge.yaml").read_text()) == run.merge
+    assert (run.folder / "history.jsonl").read_text().count("\n") == 40
