@@ -22,7 +22,7 @@ ROWS = [
 CSV = 'text,label\n"a, b; c",NA\n"d ""e""\nf",007\ngé,no\nh,7\n'
 SAVED = {
     "clean.csv": CSV,
-    "spreadsheet.CSV": '\ufefftext;label;;\r\n"a, b; c";NA;;\r\n;;;\r\n"d ""e""\r\nf";007;;\r\ngé;no;;\r\nh;7;;\r\n\r\n',
+    "sheet.CSV": '\ufefftext;label;;\r\n"a, b; c";NA;;\r\n;;;\r\n"d ""e""\r\nf";007;;\r\ngé;no;;\r\nh;7;;\r\n\r\n',
     "typed.csv": '\ntext, label\n"a, b; c", NA\n"d ""e""\nf", 007 \n\ngé, no\nh, 7',
     "tabs.tsv": 'text\tlabel\na, b; c\tNA\n"d ""e""\nf"\t007\ngé\tno\nh\t7\n',
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
@@ -110,7 +110,7 @@ def test_scores_are_those_of_the_stock_model(folder, cli):
     sequences = [torch.tensor([[0, *tokenizer.encode(row["text"])]]) for row in rows]
     nats = sum(model(tokens, labels=tokens).loss * (tokens.shape[1] - 1) for tokens in sequences)
     assert score(name="own", text="text") == pytest.approx(
-        (nats / sum(len(row["text"]) for row in rows)).exp(), rel=1e-4
+        (nats / sum(len(row["text"]) for row in rows)).exp().item(), rel=1e-4
     )
 
 

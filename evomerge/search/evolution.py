@@ -11,7 +11,7 @@ from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.merge.terms import Model
 from evomerge.search.documents import FIRST_SAMPLE, ROUND, Deck, in_rounds
-from evomerge.search.optimizers import OPTIMIZERS, Outcome, default_population
+from evomerge.search.optimizers import OPTIMIZERS, Outcome, Setup, default_population
 from evomerge.search.racing import Finished, is_mostly_noise, race
 from evomerge.search.settings import Stage
 from evomerge.search.space import Chart, Space
@@ -39,7 +39,8 @@ class Evolution:
         self._bench, self._stage, self._space, self._chart, self._objective = bench, stage, space, chart, objective
         population = stage.population or default_population(chart.dimensions) * (2 if stage.optimizer == "nsga2" else 1)
         pace = _PACE_OF_CHOICES if space.has_discrete_genes else 1.0
-        self._optimizer = OPTIMIZERS[stage.optimizer](chart.dimensions, population, pace, rng)
+        landmarks = [chart.nearest(genes) for genes in space.corners().values()]
+        self._optimizer = OPTIMIZERS[stage.optimizer](Setup(chart.dimensions, population, pace, landmarks, rng))
         self._deck = Deck(pools, rng)
         self._size = float(sample_size(stage, bench.device))
         self._is_adaptive = stage.documents is None and not self._optimizer.needs_fixed_documents

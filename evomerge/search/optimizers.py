@@ -1,7 +1,4 @@
-"""Optimisers. Each starts at the origin with σ = 1, and draws only from the generator that it is given.
-
-`pace` is the share of each step that it should take, where it takes steps.
-"""
+"""Optimisers. Each starts at the origin with σ = 1, and draws only from the generator that it is given."""
 
 import math
 import warnings
@@ -13,6 +10,14 @@ import numpy as np
 from evomerge.errors import InputError
 
 _MOST_FOR_FULL_COVARIANCE = 64  # with more genes, a search ends long before their correlations could be learnt
+
+
+class Setup(NamedTuple):
+    dimensions: int
+    population: int
+    pace: float  # the share of each step to take, for an optimiser that takes steps
+    landmarks: list[np.ndarray]  # points at the extremes of the trade-offs
+    rng: np.random.Generator
 
 
 class Outcome(NamedTuple):
@@ -39,7 +44,8 @@ def default_population(dimensions: int) -> int:
 class Cma:
     needs_fixed_documents = False
 
-    def __init__(self, dimensions: int, population: int, pace: float, rng: np.random.Generator) -> None:
+    def __init__(self, setup: Setup) -> None:
+        dimensions, population, pace, _, rng = setup
         with warnings.catch_warnings(action="ignore"):  # it warns that it cannot plot
             import cma
 
@@ -78,7 +84,8 @@ class Nsga2:
     needs_fixed_documents = True  # parents are compared with their children
     _REACH = 6.0
 
-    def __init__(self, dimensions: int, population: int, pace: float, rng: np.random.Generator) -> None:
+    def __init__(self, setup: Setup) -> None:
+        dimensions, population, _, landmarks, rng = setup
         check_pymoo()
         from pymoo.algorithms.moo.nsga2 import NSGA2
         from pymoo.config import Config
@@ -87,8 +94,10 @@ class Nsga2:
 
         Config.warnings["not_compiled"] = False
         first = np.clip(rng.standard_normal((population, dimensions)) * 2, -self._REACH, self._REACH)
-        first[0] = 0
-        self._problem = Problem(n_var=dimensions, n_ieq_constr=1, xl=-self._REACH, xu=self._REACH)
+        known = [np.zeros(dimensions), *landmarks][:population]
+        first[: len(known)] = known
+        lowest, highest = np.minimum(first.min(0), -self._REACH), np.maximum(first.max(0), self._REACH)
+        self._problem = Problem(n_var=dimensions, n_ieq_constr=1, xl=lowest, xu=highest)
         self._algorithm = NSGA2(pop_size=population, sampling=first)
         self._algorithm.setup(self._problem, termination=NoTermination(), seed=int(rng.integers(1, 2**31)))
 
@@ -116,4 +125,4 @@ def check_pymoo() -> None:
         raise InputError("`optimizer: nsga2` needs pymoo: run `pip install pymoo`") from error
 
 
-OPTIMIZERS: dict[str, Callable[[int, int, float, np.random.Generator], Optimizer]] = {"cma": Cma, "nsga2": Nsga2}
+OPTIMIZERS: dict[str, Callable[[Setup], Optimizer]] = {"cma": Cma, "nsga2": Nsga2}

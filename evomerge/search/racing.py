@@ -48,20 +48,22 @@ def is_mostly_noise(objective: Objective, results: Sequence[Result]) -> bool:
     return bool(paired.mean(1).var() <= 1.5 * paired.var(1, ddof=1).mean() / folds.shape[1])
 
 
+def is_clearly_ahead(objective: Objective, first: Result, second: Result) -> bool:
+    """Both are on the same documents."""
+    if not math.isfinite(objective.fitness(second)):
+        return math.isfinite(objective.fitness(first))
+    with np.errstate(invalid="ignore"):
+        gaps = _by_fold(objective, first) - _by_fold(objective, second)
+        return bool(len(gaps) > 1 and gaps.mean() > _CLEARLY * gaps.std(ddof=1) / math.sqrt(len(gaps)))
+
+
 def _clearly_behind(objective: Objective, results: dict[int, Result], parents: int) -> list[int]:
     order = sorted(results, key=lambda place: -objective.fitness(results[place]))
-    last_parent = _by_fold(objective, results[order[parents - 1]])
-    behind = []
-    for place in order[parents:]:
-        with np.errstate(invalid="ignore"):
-            gaps = last_parent - _by_fold(objective, results[place])
-            is_clear = len(gaps) > 1 and gaps.mean() > _CLEARLY * gaps.std(ddof=1) / math.sqrt(len(gaps))
-        if is_clear or not math.isfinite(objective.fitness(results[place])):
-            behind.append(place)
-    return sorted(behind)
+    last_parent = results[order[parents - 1]]
+    return sorted(place for place in order[parents:] if is_clearly_ahead(objective, last_parent, results[place]))
 
 
 def _by_fold(objective: Objective, result: Result) -> np.ndarray:
     """The mean merit on disjoint parts of the sample, whose scatter measures its noise under any metric."""
     count = min(_FOLDS, max(len(marks.values) for marks in result.marks))
-    return np.array([objective.mean(result.take(slice(fold, None, count))) for fold in range(count)])
+    return np.array([objective.fitness(result.take(slice(fold, None, count))) for fold in range(count)])

@@ -43,6 +43,9 @@ class RouteSpace:
         self.start = self._join(self._order.start, 0.0)
         self.rates = self._join(0.0, self._scaling.learning_rate)
 
+    def corners(self) -> dict[str, np.ndarray]:
+        return {}
+
     def clip(self, genes: np.ndarray) -> np.ndarray:
         return genes
 

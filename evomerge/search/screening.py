@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
-from evomerge.search.blend_space import PAPER_START, BlendSpace
+from evomerge.search.blend_space import PAPER_START, BlendSpace, Trust
+from evomerge.search.racing import is_clearly_ahead
 from evomerge.search.settings import Stage
 from evomerge.search.workbench import Workbench
 
@@ -26,36 +27,36 @@ def screened_space(
     objective: Objective,
 ) -> BlendSpace:
     """`alone` holds each input's own result."""
-    inputs = list(alone)
 
-    def space_of(units: dict[str, float], settings: Stage = stage) -> BlendSpace:
-        ordered = {name: units[name] for name in inputs if name in units}
-        return BlendSpace(settings, bench.library, ordered, bench.base, bench.seed)
+    def space_of(trust: dict[str, Trust], settings: Stage = stage) -> BlendSpace:
+        return BlendSpace(settings, bench.library, {n: trust[n] for n in alone if n in trust}, bench.base, bench.seed)
 
-    def fitness(space: BlendSpace, mixtures: Sequence[dict[str, float]]) -> list[float]:
-        steps = [space.decode(space.mixture(weights)) for weights in mixtures]
-        return [objective.fitness(result) for result in bench.try_out(steps, probe)]
-
-    everyone = dict.fromkeys(inputs, 1.0)
+    everyone = dict.fromkeys(alone, Trust())
     if stage.start is not None or not len(space_of(everyone).start):
         return space_of(everyone)
-    units = dict.fromkeys(
-        [best, bench.library.first_routed(inputs) or best, *_specialists(alone, best, objective)], 1.0
-    )
     trial_space = space_of(everyone, stage.model_copy(update={"bounds": (0.0, 1.0), "genes": "model"}))
-    only_best = dict.fromkeys(inputs, 0.0) | {best: PAPER_START}
-    (baseline,) = fitness(trial_space, [only_best])
-    for unit in _UNITS:
-        doubtful = [name for name in inputs if name not in units]
-        trials = fitness(trial_space, [only_best | {name: unit * PAPER_START} for name in doubtful])
-        units |= {name: unit for name, trial in zip(doubtful, trials, strict=True) if trial >= baseline - _HARM}
-    for name in inputs:
-        if name not in units:
-            log.warning("'%s' only harms the blend, so stage '%s' gives it no weight.", name, stage.name)
 
-    space = space_of(units)
+    def beside_best(others: Sequence[dict[str, float]]) -> list[Result]:
+        mixtures = (dict.fromkeys(alone, 0.0) | {best: PAPER_START} | other for other in others)
+        return bench.try_out([trial_space.decode(trial_space.mixture(weights)) for weights in mixtures], probe)
+
+    proven = [best, bench.library.first_routed(alone) or best, *_specialists(alone, best, objective)]
+    trust = dict.fromkeys(proven, Trust())
+    for unit in _UNITS:
+        if doubtful := [name for name in alone if name not in trust]:
+            baseline, *trials = beside_best([{}, *({name: unit * PAPER_START} for name in doubtful)])
+            for name, trial in zip(doubtful, trials, strict=True):
+                if objective.fitness(trial) >= objective.fitness(baseline) - _HARM:
+                    trust[name] = Trust(unit, helps=is_clearly_ahead(objective, trial, baseline))
+    for name in alone:
+        if name not in trust:
+            log.warning("'%s' only harms the blend, so stage '%s' gives it no weight.", name, stage.name)
+        elif not trust[name].helps:
+            log.info("'%s' shows no clear gain beside '%s', so its weight starts at 0.", name, best)
+
+    space = space_of(trust)
     if len(space.start):
-        starts = [space.start, space.mixture({best: 1.0})]
+        starts = [space.start, space.corners()[best]]
         results = bench.try_out([space.decode(genes) for genes in starts], probe)
         space.start = max(zip(starts, results, strict=True), key=lambda pair: objective.fitness(pair[1]))[0]
     return space

@@ -21,6 +21,10 @@ class Chart(NamedTuple):
     def genes(self, point: np.ndarray) -> np.ndarray:
         return self.origin + (point * self.axes if self.axes.ndim == 1 else point @ self.axes)
 
+    def nearest(self, genes: np.ndarray) -> np.ndarray:
+        offset = genes - self.origin
+        return offset / self.axes if self.axes.ndim == 1 else np.linalg.lstsq(self.axes.T, offset)[0]
+
 
 class Space(Protocol):
     start: np.ndarray
@@ -30,6 +34,9 @@ class Space(Protocol):
     def decode(self, genes: np.ndarray) -> Step: ...
 
     def encode(self, saved: Step) -> np.ndarray: ...
+
+    def corners(self) -> dict[str, np.ndarray]:
+        """The genes that give each input alone, where the space leads smoothly from one to another."""
 
     def clip(self, genes: np.ndarray) -> np.ndarray: ...
 

@@ -25,6 +25,8 @@ from evomerge.search.workbench import Clock, Workbench
 
 log = logging.getLogger(__name__)
 
+_CAUTION = (0.1, 0.25, 0.5, 0.75)
+
 
 @dataclass(frozen=True)
 class Finalist:
@@ -113,6 +115,12 @@ class StageSearch:
                 entrants if polished is None else [("the optimiser's find, with scales learnt", polished), *entrants]
             )
         entrants.append(("the start" if warm is None else "the warm start", chart.origin))
+        if self._objective.floors and (safe := space.corners().get(self._best)) is not None:
+            # A floor that held on the search documents may not on others; these give up gain for safety by degrees.
+            bold = entrants[0][1]
+            entrants += [
+                (f"a find moved {share:.0%} towards {self._best}", bold + share * (safe - bold)) for share in _CAUTION
+            ]
         return [(origin, space.decode(genes)) for origin, genes in entrants]
 
     def _documents_with_references(self) -> list[Sample]:
