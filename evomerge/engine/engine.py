@@ -2,26 +2,22 @@
 
 import gc
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from evomerge.engine import stock
-from evomerge.engine.cache import Cache
-from evomerge.engine.choosing import Chooser, unsupported_options
+from evomerge.engine.choosing import unsupported_options
 from evomerge.engine.decoder import Decoder
-from evomerge.engine.generation import Generation
+from evomerge.engine.generator import Generator
 from evomerge.engine.gradient import Differentiator, Gradient, Objective
 from evomerge.engine.live import LiveWeights, Weights
 from evomerge.engine.memory import GPU_CONTEXT_BYTES, MemoryPlan
-from evomerge.engine.requests import Answers, Completion, Generate, Likelihood
+from evomerge.engine.requests import Answers, Generate, Likelihood
 from evomerge.engine.scoring import Scorer
 from evomerge.engine.selfcheck import find_fault
-from evomerge.engine.stepping import Stepper
 from evomerge.engine.stopping import Stopper
 from evomerge.engine.store import Store
 from evomerge.errors import InputError
@@ -39,20 +35,18 @@ class Engine:
         self.library = library
         self.store = Store(plan, library.dtype)
         self.store.prefer(library.models.values())
-        self._generation_config = library.template.generation_config()
-        self._stopper = Stopper(tokenizer, self._generation_config)
-        self._pool: torch.Tensor | None = None
-        self._stepper: Stepper | None = None
+        self._stopper = Stopper(tokenizer, library.template.generation_config())
         self._packed: tuple[Sequence[Likelihood], Scorer] | None = None
         self._retries = 0
         with torch.no_grad():
-            fault = "one candidate does not fit the device" if plan.spread else find_fault(library, plan)
+            fault = "one candidate does not fit the device" if plan.spread else find_fault(library, plan, self._stopper)
         self.is_fast = fault is None
         if fault:
             log.warning("This model runs on the slower stock path, with no warm start: %s.", fault)
         else:
             decoder = Decoder(library.config, library.template.naming, plan.device, plan.dtype, compiled)
             self._piecemeal, self._live = Weights(decoder, self.store), LiveWeights(decoder, self.store)
+            self._generator = Generator(self._live, self._stopper)
 
     @property
     def plan(self) -> MemoryPlan:
@@ -94,7 +88,7 @@ class Engine:
         self, models: Sequence[Model], likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
     ) -> Iterator[Answers]:
         options = {request.options for request in generations}
-        if not self.is_fast or any(unsupported_options(self._generation_config, each) for each in options):
+        if not self.is_fast or any(unsupported_options(self._stopper.generation_config, each) for each in options):
             return (self._answer_stock(model, likelihoods, generations) for model in models)
         if self._packed is None or self._packed[0] != likelihoods:
             plan = self.plan
@@ -119,7 +113,7 @@ class Engine:
             self._live.load(model)
             stopwatch.stop()
             launched = scorer.launch(self._live, [model])
-            texts = self._begin_generating(model, generations)
+            texts = self._generator.begin(model, generations)
             if previous:
                 yield previous
             previous = Answers(*scorer.collect(launched, 0), texts(), time.perf_counter() - began, stopwatch.seconds())
@@ -129,7 +123,7 @@ class Engine:
     @torch.no_grad()
     def _together(self, models: Sequence[Model], scorer: Scorer, generations: Sequence[Generate]) -> Iterator[Answers]:
         """Layer by layer across the models: each layer is fetched once, and paths that begin alike share that work."""
-        each = scorer.largest_pass * self._hidden_bytes
+        each = scorer.largest_pass * self._live.decoder.width * self.plan.dtype.itemsize
         size = max(1, self.plan.states // each - 1) if each else 1
         self._live.release()
         for start in range(0, len(models), size):
@@ -141,45 +135,8 @@ class Engine:
                 began = time.perf_counter()
                 if generations:
                     self._live.load(model)
-                texts = self._begin_generating(model, generations)()
+                texts = self._generator.begin(model, generations)()
                 yield Answers(*scored, texts, share + time.perf_counter() - began)
-
-    @cached_property
-    def _hidden_bytes(self) -> int:
-        return self._live.decoder.width * self.plan.dtype.itemsize
-
-    def _begin_generating(self, model: Model, requests: Sequence[Generate]) -> Callable[[], list[Completion | None]]:
-        """Queues the first prompts, and returns the function that does the rest."""
-        groups: dict[Chooser, list[int]] = {}
-        for index, request in enumerate(requests):
-            groups.setdefault(Chooser.of(self._generation_config, request.options), []).append(index)
-        jobs = (self._generation(model, [requests[i] for i in group], chooser) for chooser, group in groups.items())
-        first = next(jobs, None)
-
-        def finish() -> list[Completion | None]:
-            texts, job = dict[int, Completion | None](), first
-            for group in groups.values():
-                assert job is not None
-                texts |= zip(group, job.finish(), strict=True)
-                job = next(jobs, None)
-            return [texts[index] for index in range(len(requests))]
-
-        return finish
-
-    def _generation(self, model: Model, requests: list[Generate], chooser: Chooser) -> Generation:
-        plan, decoder = self.plan, self._live.decoder
-        length = max(len(request.prompt) + request.max_tokens for request in requests)
-        # Whatever the plan says, the longest answer must fit, on however long a path.
-        least = (length + 1) * len(model.layers) * 2 * math.prod(decoder.key_shape)
-        if self._pool is None or len(self._pool) < least:
-            self._pool = None
-            self._pool = torch.empty(
-                max(least, plan.cache // plan.dtype.itemsize), dtype=plan.dtype, device=plan.device
-            )
-        if self._stepper is None or self._stepper.length < length:
-            self._stepper = Stepper(decoder, plan.sequences, 1 << length.bit_length())
-        cache = Cache(self._pool, len(model.layers), decoder.key_shape)
-        return Generation(self._live, model, requests, chooser, cache, self._stepper, self._stopper)
 
     @torch.no_grad()
     def _answer_stock(
@@ -193,12 +150,12 @@ class Engine:
         placement = _spread_placement(plan) if plan.spread else {"device_map": plan.device}
         loaded = stock.load_stock(library.config_of(model), tensors, plan.dtype, **placement)
         scored = stock.score(loaded, likelihoods, plan.chunk_tokens // 2)
-        texts = stock.generate(loaded, generations, self._generation_config, self._stopper, plan.chunk_tokens // 2)
+        texts = stock.generate(loaded, generations, self._stopper, plan.chunk_tokens // 2)
         return Answers(*scored, texts, time.perf_counter() - began)
 
     def _release(self) -> None:
-        self._pool = self._stepper = None
         if self.is_fast:
+            self._generator.release()
             self._live.release()
 
     def _tighten(self) -> None:

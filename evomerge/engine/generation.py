@@ -77,6 +77,7 @@ class Generation:
         while self._running:
             self._decode()
             self._admit()
+        self._stepper.let_go()
         return [self._stopper.completion(each.request, each.answer) if each.sound else None for each in self._sequences]
 
     def _admit(self) -> None:

@@ -70,6 +70,10 @@ class Stepper:
         if self._graphs:
             self._graphs.use(model.addresses())
 
+    def let_go(self) -> None:
+        """Of the model, whose tensors may be needed for other things."""
+        del self._model
+
     def advance(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Takes a step for each column of new cache `rows`. Returns the tokens, and who has met no NaN."""
         device, count, steps = self._decoder.device, *rows.shape

@@ -43,10 +43,8 @@ def score(model: Any, requests: Sequence[Likelihood], batch_tokens: int) -> tupl
     return sums, greedy
 
 
-def generate(
-    model: Any, requests: Sequence[Generate], generation_config: dict[str, Any], stopper: Stopper, batch_tokens: int
-) -> list[Completion | None]:
-    model.generation_config = GenerationConfig.from_dict(generation_config | {"max_length": None})
+def generate(model: Any, requests: Sequence[Generate], stopper: Stopper, batch_tokens: int) -> list[Completion | None]:
+    model.generation_config = GenerationConfig.from_dict(stopper.generation_config | {"max_length": None})
     texts: list[Completion | None] = [None] * len(requests)
 
     def kind(index: int) -> str:

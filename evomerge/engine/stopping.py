@@ -12,7 +12,7 @@ class Stopper:
         self._special_ids = {
             str(token): index for index, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        self._configured_ends = generation_config.get("eos_token_id")
+        self.generation_config = generation_config
 
     def length_if_over(self, request: Generate, answer: Sequence[int], checked: int) -> int | None:
         """How many of the tokens belong to the answer, if it has ended. The first `checked` did not end it."""
@@ -35,7 +35,7 @@ class Stopper:
         )
 
     def _natural_end(self, request: Generate, answer: Sequence[int], checked: int) -> int | None:
-        configured = dict(request.options).get("eos_token_id", self._configured_ends)
+        configured = dict(request.options).get("eos_token_id", self.generation_config.get("eos_token_id"))
         ends = {self.tokenizer.eos_token_id, *(configured if isinstance(configured, list | tuple) else [configured])}
         length = next((index + 1 for index in range(checked, len(answer)) if answer[index] in ends), None)
         # A stop string may have begun in tokens already checked; no token is shorter than a byte.

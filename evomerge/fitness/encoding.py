@@ -86,6 +86,11 @@ class Encoder:
         prompt = self._encode(context)[max_tokens - self._max_length :] or (self._prefix,)
         if (total := options.pop("max_length", None)) is not None:
             max_tokens = max(1, min(total, self._max_length) - len(prompt))
+        for key, value in options.items():
+            if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+                raise InputError(
+                    f"generation: '{key}' is nested, and only plain values and lists of them are supported"
+                )
         frozen = ((key, tuple(value) if isinstance(value, list) else value) for key, value in options.items())
         return Generate(prompt, max_tokens, stops, tuple(sorted(frozen)))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import datasets
+import xxhash
 from lm_eval.api.task import ConfigurableTask
 
 from evomerge.errors import InputError, blaming
@@ -19,7 +20,10 @@ Entry = dict[str, Any]
 
 
 class OwnTask(ConfigurableTask):
-    """Its documents are entries rendered from the rows; each names the row that it came from."""
+    """Its documents are entries rendered from the rows; each names the row that it came from.
+
+    Entries with the same `question` are copies, whatever their rows' ids or labels.
+    """
 
     def __init__(self, settings: TaskSettings) -> None:
         assert settings.data is not None
@@ -100,7 +104,7 @@ class _Entries:
     def _of(self, cells: dict[str, Any]) -> Iterator[Entry]:
         fields, settings = self._fields, self._settings
         if "text" in fields:
-            yield {"answer": fields["text"].text(cells)}
+            yield dict.fromkeys(("answer", "question"), fields["text"].text(cells))
             return
         entry: Entry = {"answer": fields["answer"].text(cells).strip()} if "answer" in fields else {}
         if settings.choices is not None:
@@ -114,7 +118,8 @@ class _Entries:
         if "messages" in fields:
             yield from (entry | turn for turn in self._turns(cells))
         else:
-            yield entry | {"prompt": fields["prompt"].text(cells)}
+            prompt = fields["prompt"].text(cells)
+            yield entry | {"prompt": prompt, "question": json.dumps([prompt, entry.get("choices")])}
 
     def _turns(self, cells: dict[str, Any]) -> Iterator[Entry]:
         """Each assistant turn, to be scored; or, where an answer is written, the conversation up to it."""
@@ -126,14 +131,16 @@ class _Entries:
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
         if self._settings.answer is not None or self._settings.reward is not None:
             asked = messages[:-1] if len(messages) - 1 in replies else messages
-            yield {"conversation": json.dumps([asked, tools, None])}
+            yield dict.fromkeys(("conversation", "question"), json.dumps([asked, tools, None]))
             return
         if not replies:
             raise InputError("the conversation has no assistant turn to score")
+        whole = xxhash.xxh3_128_hexdigest(json.dumps(messages).encode())
         for index in replies:
             reply = messages[index]
             said = as_text(reply.get("content")) + as_text(reply.get("tool_calls"))
-            yield {"conversation": json.dumps([messages[:index], tools, reply]), "answer": said or " "}
+            conversation = json.dumps([messages[:index], tools, reply])
+            yield {"conversation": conversation, "answer": said or " ", "question": whole}
 
 
 def _right_choice(answer: str, choices: list[str]) -> int:

@@ -52,12 +52,8 @@ class Subject:
 
     def ties(self, row: Any) -> tuple[int, ...]:
         """Hashes of what relates a row to others. The first is of its content."""
-        cells, content, column = self.cells(row), row, self.settings.group_by
-        if isinstance(self.task, OwnTask):  # the same question is a copy, whatever its id or label
-            content = (
-                row.get("conversation") or (row["prompt"] and [row["prompt"], row.get("choices")]) or row["answer"]
-            )
-        ties = [content, *([cells] if isinstance(self.task, OwnTask) else [])]
+        cells, column = self.cells(row), self.settings.group_by
+        ties = [row["question"], cells] if isinstance(self.task, OwnTask) else [row]
         if column is not None:
             if column not in cells and not isinstance(self.task, OwnTask):
                 raise InputError(f"group_by: {self.name} has no column '{column}'.{suggestion(column, cells)}")

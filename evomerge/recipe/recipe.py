@@ -10,7 +10,7 @@ from evomerge.errors import suggestion
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
 from evomerge.merge.description import DtypeName
 from evomerge.merge.methods import METHODS
-from evomerge.search.settings import KEYS_OF_SPACE, Name, Stage
+from evomerge.search.settings import KEYS_OF_SPACE, Stage
 from evomerge.settings import Settings
 
 BASE = "base"
@@ -35,7 +35,7 @@ class OutputSettings(Settings):
 
 class Recipe(Settings):
     base: Reference | None = None
-    models: dict[Name, Reference] = Field(min_length=1)
+    models: dict[str, Reference] = Field(min_length=1)
     fitness: FitnessSettings
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
     output: OutputSettings = OutputSettings()

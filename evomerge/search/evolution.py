@@ -112,7 +112,7 @@ class Evolution:
     ) -> None:
         result, key = each.result, self._outcome(each, model).rank_key
         if generation not in self._leaders or key > self._leaders[generation][0]:
-            self._leaders[generation] = key, point
+            self._leaders[generation] = key, point.copy()  # not a view, which would keep the whole generation
         if each.rounds == rounds:
             self._best = max(self._best, key[1])
         line = {

@@ -10,7 +10,7 @@ import numpy as np
 from evomerge.fitness.marks import Marks, Result
 from evomerge.fitness.objective import Objective
 
-_RESAMPLES = 1000
+_RESAMPLES, _FEW_RESAMPLES = 1000, 200
 Word = Literal["better", "no different", "worse"]
 
 
@@ -61,7 +61,10 @@ class Verdict:
 def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, floors: Objective, seed: int) -> Verdict:
     """`floors` holds the floors as they stand on these documents."""
     rng = np.random.default_rng(seed)
-    draws = [rng.integers(len(marks.values), size=(_RESAMPLES, len(marks.values))) for marks in winner.marks]
+    # Metrics such as BLEU work through all the text again for each resample.
+    is_slow = any(isinstance(marks.values[0], tuple) and isinstance(marks.values[0][-1], str) for marks in winner.marks)
+    resamples = _FEW_RESAMPLES if is_slow else _RESAMPLES
+    draws = [_draws(marks, resamples, rng) for marks in winner.marks]
     tasks = [marks.sample.task for marks in winner.marks]
     shares = np.array([task.settings.weight for task in tasks]) / sum(task.settings.weight for task in tasks)
 
@@ -85,7 +88,7 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
     checked = []
     for index, task in enumerate(tasks):
         if task in floors.floors:
-            score, low, high = _difference(winner.scores[task.name], ours[index], np.zeros(_RESAMPLES))
+            score, low, high = _difference(winner.scores[task.name], ours[index], np.zeros(resamples))
             floor = floors.floors[task]
             checked.append(Floor(task.name, floor, score, low, high, high >= floor if task.sign > 0 else low <= floor))
 
@@ -110,9 +113,21 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
     )
 
 
-def _resampled(marks: Marks, draws: np.ndarray) -> list[float]:
+def _draws(marks: Marks, resamples: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Documents are drawn by whole families, because those of one family are no separate evidence."""
+    families, family_of = np.unique(
+        np.array([each.family for each in marks.sample.documents], np.uint64), return_inverse=True
+    )
+    counts = rng.multinomial(len(families), np.full(len(families), 1 / len(families)), resamples)
+    return [np.repeat(np.arange(len(family_of)), drawn[family_of]) for drawn in counts]
+
+
+def _resampled(marks: Marks, draws: list[np.ndarray]) -> list[float]:
     task, documents, _ = marks.sample
-    return [task.score([documents[i] for i in draw], [marks.values[i] for i in draw]) for draw in draws.tolist()]
+    return [
+        task.score([documents[i] for i in draw], [marks.values[i] for i in draw])
+        for draw in map(np.ndarray.tolist, draws)
+    ]
 
 
 def _difference(mean: float, ours: np.ndarray, theirs: np.ndarray) -> Difference:
