@@ -23,7 +23,7 @@ CSV = 'text,label\n"a, b; c",NA\n"d ""e""\nf",007\ngé,no\nh,7\n'
 SAVED = {
     "clean.csv": CSV,
     "sheet.CSV": '\ufefftext;label;;\r\n"a, b; c";NA;;\r\n;;;\r\n"d ""e""\r\nf";007;;\r\ngé;no;;\r\nh;7;;\r\n\r\n',
-    "typed.csv": '\ntext, label\n"a, b; c", NA\n"d ""e""\nf", 007 \n\ngé, no\nh, 7',
+    "typed.csv": '\nText, Label\n"a, b; c", NA\n"d ""e""\nf", 007 \n\ngé, no\nh, 7',
     "tabs.tsv": 'text\tlabel\na, b; c\tNA\n"d ""e""\nf"\t007\ngé\tno\nh\t7\n',
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
     "array.json": json.dumps(ROWS, indent=2),

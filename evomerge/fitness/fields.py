@@ -8,7 +8,7 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import SandboxedEnvironment
 
-from evomerge.errors import InputError, blaming, suggestion
+from evomerge.errors import InputError, blaming
 
 
 def as_text(value: Any) -> str:
@@ -33,22 +33,18 @@ class Field:
             with blaming(f"{key} is not a valid template", jinja2.TemplateError):
                 self._template = _TEMPLATES.from_string(given)
                 needed = jinja2.meta.find_undeclared_variables(_TEMPLATES.parse(given)) - {"row"}
-        self._needed = needed
-        for name in sorted(needed - set(columns)):
-            hint = suggestion(name, columns)
-            raise InputError(
-                f"{key} needs a column '{name}', but the columns are {list(columns)}.{hint * ('mean' in hint)}"
-            )
+        self._columns = {name: _column(key, name, columns) for name in sorted(needed)}
 
     def value(self, cells: dict[str, Any]) -> Any:
+        named = {name: cells[column] for name, column in self._columns.items() if column in cells}
         if self._template is None:
-            return cells.get(self._given)
+            return named.get(self._given)
         with blaming(self._key, Exception):
-            return self._template.render({"row": cells} | cells)
+            return self._template.render({"row": cells} | named)
 
     def text(self, cells: dict[str, Any]) -> str:
         text = as_text(self.value(cells))
-        if not text.strip() or (self._needed and not any(as_text(cells.get(name)) for name in self._needed)):
+        if not text.strip() or (self._columns and not any(as_text(cells.get(c)) for c in self._columns.values())):
             raise InputError(f"its {self._key} ({self._given}) is empty")
         return text
 
@@ -60,3 +56,11 @@ class Field:
         if not isinstance(value, list):
             raise InputError(f"its {self._key} ({self._given}) is not a list")
         return value
+
+
+def _column(key: str, name: str, columns: Collection[str]) -> str:
+    """Capitals matter only where two columns differ in nothing else."""
+    alike = [name] if name in columns else [column for column in columns if column.casefold() == name.casefold()]
+    if len(alike) != 1:
+        raise InputError(f"{key} needs a column '{name}', but the columns are {list(columns)}")
+    return alike[0]

@@ -98,7 +98,10 @@ class _Entries:
         entries = []
         for number, row in enumerate(self._rows):
             with blaming(row.place):
-                entries += [{"row": number, "prompt": "", "answer": ""} | entry for entry in self._of(row.cells)]
+                group = as_text(self._fields["group_by"].value(row.cells)) if "group_by" in self._fields else ""
+                entries += [
+                    {"row": number, "group": group, "prompt": "", "answer": ""} | entry for entry in self._of(row.cells)
+                ]
         return entries
 
     def _of(self, cells: dict[str, Any]) -> Iterator[Entry]:

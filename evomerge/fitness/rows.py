@@ -49,7 +49,7 @@ def _file(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"line {line} is not UTF-8; save the file with that encoding") from error
     if suffix in (".csv", ".tsv"):
         return _table(text)
-    if suffix == ".json" and text.lstrip().startswith("["):
+    if text.lstrip().startswith("["):
         return _numbered(_parse_json(text, 0))
     return ((f"line {n + 1}", _parse_json(line, n)) for n, line in enumerate(text.split("\n")) if line.strip())
 

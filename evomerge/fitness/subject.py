@@ -55,9 +55,10 @@ class Subject:
         cells, column = self.cells(row), self.settings.group_by
         ties = [row["question"], cells] if isinstance(self.task, OwnTask) else [row]
         if column is not None:
-            if column not in cells and not isinstance(self.task, OwnTask):
-                raise InputError(f"group_by: {self.name} has no column '{column}'.{suggestion(column, cells)}")
-            ties += [[column, group]] if (group := as_text(cells.get(column))) else []
+            if not isinstance(self.task, OwnTask) and column not in row:
+                raise InputError(f"group_by: {self.name} has no column '{column}'.{suggestion(column, row)}")
+            group = row["group"] if isinstance(self.task, OwnTask) else as_text(row[column])
+            ties += [[column, group]] if group else []
         return tuple(xxhash.xxh64_intdigest(_canonical(tie).encode()) for tie in ties)
 
     def cells(self, row: Any) -> Any:

@@ -95,4 +95,4 @@ def _table(first: str, *headings: str) -> Table:
 
 
 def _cell(score: float, difference: tuple[float, float, float] | None = None) -> str:
-    return f"{score:.3f}" + (f"\n{difference[1]:+.3f}…{difference[2]:+.3f}" if difference else "")
+    return f"{score:.3f}" + (f"\n{difference[1]:+.3f}..{difference[2]:+.3f}" if difference else "")
