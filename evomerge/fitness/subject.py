@@ -105,7 +105,7 @@ class Subject:
 
 def _canonical(value: Any) -> str:
     """Equal for a row read from JSON and the same row read from CSV."""
-    plain = {name: as_text(cell) for name, cell in value.items()} if isinstance(value, dict) else value
+    plain = {name.casefold(): as_text(cell) for name, cell in value.items()} if isinstance(value, dict) else value
     return json.dumps(plain, sort_keys=True, default=repr)
 
 
