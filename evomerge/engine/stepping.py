@@ -1,6 +1,7 @@
 """One decoding step for a batch, wholly on the device, and its replay as a CUDA graph."""
 
 import logging
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from evomerge.engine.attention import Attention
 from evomerge.engine.choosing import Chooser
 from evomerge.engine.decoder import BoundLayer, Decoder, Parameters
+from evomerge.engine.graphs import capture
 from evomerge.engine.packing import View
 from evomerge.merge.builder import upload
 
@@ -131,11 +133,12 @@ class _Graphs:
             return self._try_without_waiting(step)
         step()
         if self._capturable and (self._steps[size] >= _STEPS_WORTH_A_GRAPH or not self._captured):
-            self._capture(size, step)
+            self._captured[size] = capture(step, self._stream, self._pool)
 
     def _try_without_waiting(self, step: Callable[[], None]) -> None:
         """A step that waits for the device, as routing among experts does, cannot be captured."""
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             step()
             self._capturable = True
@@ -148,13 +151,3 @@ class _Graphs:
         if not self._capturable:
             log.info("This model's decoding step cannot be captured as a CUDA graph, so it runs eagerly.")
             step()
-
-    def _capture(self, size: int, step: Callable[[], None]) -> None:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool)
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        self._captured[size] = graph

@@ -39,7 +39,7 @@ def _combine(
     method: Method, normalize: bool, weights: Tensor, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]
 ) -> Tensor:
     base, *inputs = (tensor.float() for tensor in tensors)
-    position = torch.arange(start, start + base.shape[0], dtype=torch.int32, device=base.device)
+    position = torch.arange(start, start + base.numel(), dtype=torch.int32, device=base.device).view_as(base)
     return method.combine(Operands(base, inputs, position, weights, numbers[1], numbers[2], keys, normalize))
 
 
@@ -51,26 +51,37 @@ class Kernel:
         self._function, self._settled = function, compiled
         self._compiled: Compiled | None = None
         self._entries_done = Counter[Any]()
+        self.uncompiled_calls = 0
 
     def __call__(
         self, method: Method, normalize: bool, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
     ) -> list[Tensor]:
         """The function's result for each piece."""
-        # Detached, or the compiler would tell views apart by the shapes that they were taken from.
-        flat = [tensor.view(-1).detach() for tensor in tensors]
-        size, device = len(flat[0]), flat[0].device.type
-        variant = (method, normalize, *(tensor.dtype for tensor in flat))
+        size, device = tensors[0].numel(), tensors[0].device.type
+        variant = (method, normalize, *(tensor.dtype for tensor in tensors))
         self._entries_done[variant] += size * len(keys)
         is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
         if is_worth_it and size >= (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
             # Without this option a GPU fuses multiply and add, which rounds differently.
             self._compiled = self._compiled or Compiled(
-                self._function, dynamic=True, options={"emulate_precision_casts": True}
+                self._function, dynamic=False, options={"emulate_precision_casts": True}
             )
             if self._compiled.works:
-                return [self._compiled(method, normalize, numbers.detach(), keys.detach(), 0, flat)]
+                return [self._compiled(method, normalize, numbers.detach(), keys.detach(), 0, _in_rows(tensors))]
+        self.uncompiled_calls += 1
+        flat = [tensor.detach().view(-1) for tensor in tensors]
         return [self._function(method, normalize, numbers, keys, *piece) for piece in pieces(flat, PIECE[device])]
+
+
+def _in_rows(tensors: list[Tensor]) -> list[Tensor]:
+    """Any number of rows of 16: one kernel then serves all sizes, and still knows that it may use wide loads."""
+    width = 1 if tensors[0].numel() % 16 else 16
+    # Detached, or the compiler would tell views apart by the shapes that they were taken from.
+    rows = [tensor.view(-1, width).detach() for tensor in tensors]
+    for tensor in rows:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return rows
 
 
 def pieces(flat: list[Tensor], size: int) -> Iterator[tuple[int, list[Tensor]]]:

@@ -83,8 +83,10 @@ def draw(position: Tensor, key: Tensor) -> Tensor:
 
 
 def _is_below(values: Tensor, limit: Tensor | float) -> Tensor:
-    """1.0 or 0.0. Uncompiled on a CPU, this is several times quicker than going through booleans."""
-    return (limit - values).detach().sign().clamp_min(0)
+    """1.0 or 0.0."""
+    if torch.compiler.is_compiling():
+        return (values < limit).float()
+    return (limit - values).detach().sign().clamp_min(0)  # several times quicker on a CPU than going through booleans
 
 
 def _weighted_sum(vectors: list[Tensor], x: Operands) -> Tensor:

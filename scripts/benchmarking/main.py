@@ -30,6 +30,7 @@ def parse_arguments():
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--no-peer", nargs="+", choices=ROWS, default=[], help="rows for which the peers would take too long")
     add("--scale", type=float, default=1.0, help="multiplies the numbers of documents")
+    add("--max-memory", help="for all other rows, to stand in for a smaller card")
     add("--cap", default="24GB", help="--max-memory for the capped rows")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     add("--folders", nargs="+", type=Path, help="where to keep the models; by default a temporary folder")
@@ -87,7 +88,8 @@ class Benchmark:
         }
         path = self.scratch / f"{row}.yaml"
         path.write_text(yaml.safe_dump(recipe))
-        options = ["--max-memory", self.arguments.cap] if row.startswith("capped") else []
+        limit = self.arguments.cap if row.startswith("capped") else self.arguments.max_memory
+        options = ["--max-memory", limit] if limit else []
         enough = 2 if "generation" in work else (36 if self.device == "cuda" else 18 if row == "data_flow" else 6)
         run, seconds, merging = ours.search(path, self.scratch / row, options, enough)
         merge_floor, score_floor = hardware.floors(path, *self.ceilings)
@@ -99,7 +101,7 @@ class Benchmark:
             floor = None if row == "data_flow" or score_floor is None else merge_floor + score_floor
             notes = f"first candidate after {run.first_line:.0f} s; host {run.host_bytes / 1e9:.1f} GB"
             notes += f", GPU {run.gpu_bytes / 1e9:.1f} GB" * bool(run.gpu_bytes)
-            peers = [] if options else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
+            peers = [] if row.startswith("capped") else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
             self.add(row, f"{row} candidate".replace("_", " "), seconds, floor, peers, notes)
 
     def own_recipe(self):
