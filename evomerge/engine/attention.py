@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from evomerge.engine.packing import BLOCK, View
+from evomerge.engine.packing import BLOCK, KEY_STEP, View
 
 IMPLEMENTATION = "evomerge"
+_LONG_LIST = 256
 _HAS_TRITON = find_spec("triton") is not None
 
 
@@ -63,17 +64,38 @@ AttentionInterface.register(IMPLEMENTATION, _stock_interface)
 def _attend_gathered(
     view: View, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
 ) -> Tensor:
+    if window not in view.gathered:
+        view.gathered[window] = _parts(view, window, query.dtype)
+    queries = query.split([len(rows) * len(query) // len(view.rows) for rows, _ in view.gathered[window]])
+    outputs = [
+        _attend_part(rows, mask, part, key, value, scale, softcap)
+        for (rows, mask), part in zip(view.gathered[window], queries, strict=True)
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _parts(view: View, window: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+    """Rows and masks for runs of blocks. On a CPU, each run of long lists is cut to what it needs."""
     blocks, seen = view.rows.shape
-    _, key_heads, width = key.shape
     # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
-    rows = view.rows.where(torch.arange(seen, device=key.device) < view.counts[:, None], 0).flatten()
-    key, value = (t.index_select(0, rows).view(blocks, seen, -1, width).transpose(1, 2) for t in (key, value))
-    if (window, query.dtype) not in view.masks:
-        hidden = ~_visible(view, window)[:, None]
-        view.masks[window, query.dtype] = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
-    mask = view.masks[window, query.dtype]
+    rows = view.rows.where(torch.arange(seen, device=view.rows.device) < view.counts[:, None], 0)
+    hidden = ~_visible(view, window)[:, None]
+    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    if rows.is_cuda or seen <= _LONG_LIST:
+        return [(rows, mask)]
+    step = 2 if view.ends is not None else 32
+    runs = [slice(start, start + step) for start in range(0, blocks, step)]
+    needs = [(run, -(-int(view.counts[run].max()) // KEY_STEP) * KEY_STEP) for run in runs]
+    return [(rows[run, :need].contiguous(), mask[run, ..., :need].contiguous()) for run, need in needs]
+
+
+def _attend_part(
+    rows: Tensor, mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float
+) -> Tensor:
+    blocks, (_, key_heads, width) = len(rows), key.shape
+    key, value = (t.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for t in (key, value))
     # While decoding, the heads that share keys stand in for a block's tokens, so each key is read once.
-    decoding = view.ends is None
+    decoding = len(query) == blocks
     heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
     if softcap or (query.is_cuda and query.requires_grad):  # a GPU's fused backward pass does not repeat exactly
         key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))

@@ -48,5 +48,5 @@ def run_tree(
                 for index in members:
                     states[index] = after
     for chunk in chunks:
-        chunk.view.masks.clear()
+        chunk.view.gathered.clear()
     return states

@@ -17,6 +17,7 @@ from evomerge.engine.requests import Tokens
 from evomerge.merge.builder import upload
 
 BLOCK = 64
+KEY_STEP = 16  # lists of keys are padded to this, because a CPU prepares a kernel for each length
 
 
 @dataclass
@@ -31,7 +32,7 @@ class View:
     first: int = 0  # the node of the first query
     ends: Tensor | None = None
     positions: Tensor | None = None
-    masks: dict[Any, Tensor] = field(default_factory=dict)
+    gathered: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # by window, kept between layers
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Tree:
         for blocks in np.array_split(starts, -(-len(starts) // max(1, most_tokens // BLOCK))):
             seen = [np.append(np.flatnonzero(self._ends[:start] > start), start + np.arange(BLOCK)) for start in blocks]
             counts = np.array([len(rows) for rows in seen], np.int32)
-            rows = np.zeros((len(blocks), counts.max() + -counts.max() % 16), np.int32)
+            rows = np.zeros((len(blocks), counts.max() + -counts.max() % KEY_STEP), np.int32)
             rows[np.arange(rows.shape[1]) < counts[:, None]] = np.concatenate(seen)
             nodes = slice(int(blocks[0]), int(blocks[-1]) + BLOCK)
             view = View(upload(rows, device), upload(counts, device), nodes.start, ends, positions)

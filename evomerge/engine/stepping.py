@@ -14,7 +14,7 @@ from evomerge.engine.attention import Attention
 from evomerge.engine.choosing import Chooser
 from evomerge.engine.decoder import BoundLayer, Decoder, Parameters
 from evomerge.engine.graphs import capture
-from evomerge.engine.packing import View
+from evomerge.engine.packing import KEY_STEP, View
 from evomerge.merge.builder import upload
 
 log = logging.getLogger(__name__)
@@ -90,13 +90,13 @@ class Stepper:
             if self._graphs:
                 self._graphs.run(size, lambda: self._step(size, self.length))
             else:
-                self._step(size, int(positions.max()) + step + 1)
+                self._step(size, ((int(positions.max()) + step) // KEY_STEP + 1) * KEY_STEP)
         return self._tokens[lines, columns + 1].cpu().numpy(), self._sound[lines[:, 0]].cpu().numpy()
 
     def _padded(self, count: int) -> int:
         if self._decoder.device.type == "cuda":
             return next(size for size in _GRAPH_SIZES if size >= count)
-        return count + -count % (2 if count <= 8 else 8)
+        return count + -count % (2 if count <= 32 else 8)
 
     def _step(self, size: int, longest: int) -> None:
         decoder, model = self._decoder, self._model
