@@ -8,12 +8,11 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import DEVICE, engine_of, library_of, write
+from parts import engine_of, library_of, write
 
 from evomerge.engine import generation, scoring
 from evomerge.engine.packing import Tree
 from evomerge.engine.requests import Generate, Likelihood
-from evomerge.merge import kernels
 from evomerge.merge.description import Blend, Hop, Route
 
 GREEDY = (("do_sample", False),)
@@ -223,18 +222,3 @@ def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, famil
     assert gradient.value == pytest.approx(value.item(), rel=1e-4)
     np.testing.assert_allclose(sum(gradient.weights.values()), weights.grad, rtol=2e-3)
     assert gradient.scales[2] == pytest.approx(scale.grad.item(), rel=2e-3, abs=1e-3)
-
-
-def test_a_recurring_compiled_blend_takes_each_candidates_coefficients(planted, monkeypatch):
-    """On a GPU, the later ones are replays of a graph."""
-    library, likelihoods = library_of(planted, "base", "a", "b"), requests(5)[0]
-    blend = candidates(library)[0]
-    models = [
-        library.resolve(blend.model_copy(update={"weights": {"a": n / 4, "b": 0.4}, "seed": n})) for n in range(6)
-    ]
-    expected = [each.log_likelihoods.tolist() for each in engine_of(library).answer(models, likelihoods, [])]
-    monkeypatch.setattr(kernels, "_LEAST_TO_TUNE_ON", 2)
-    monkeypatch.setitem(kernels.WORTH_COMPILING, DEVICE.type, 0)
-    engine = engine_of(library)
-    assert [each.log_likelihoods.tolist() for each in engine.answer(models, likelihoods, [])] == expected
-    assert (engine.store._graph is not None) == (DEVICE.type == "cuda")

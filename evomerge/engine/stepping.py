@@ -13,7 +13,6 @@ from torch import Tensor
 from evomerge.engine.attention import Attention
 from evomerge.engine.choosing import Chooser
 from evomerge.engine.decoder import BoundLayer, Decoder, Parameters
-from evomerge.engine.graphs import capture
 from evomerge.engine.packing import KEY_STEP, View
 from evomerge.merge.builder import upload
 
@@ -133,7 +132,7 @@ class _Graphs:
             return self._try_without_waiting(step)
         step()
         if self._capturable and (self._steps[size] >= _STEPS_WORTH_A_GRAPH or not self._captured):
-            self._captured[size] = capture(step, self._stream, self._pool)
+            self._capture(size, step)
 
     def _try_without_waiting(self, step: Callable[[], None]) -> None:
         """A step that waits for the device, as routing among experts does, cannot be captured."""
@@ -151,3 +150,13 @@ class _Graphs:
         if not self._capturable:
             log.info("This model's decoding step cannot be captured as a CUDA graph, so it runs eagerly.")
             step()
+
+    def _capture(self, size: int, step: Callable[[], None]) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):  # `torch.cuda.graph` would also empty the allocator's cache each time
+            graph.capture_begin(self._pool)
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        self._captured[size] = graph

@@ -1,6 +1,6 @@
 """Where tensors live during a search: resident as far as the plan allows, and streamed beyond that."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.tensors import Stored
-from evomerge.engine.graphs import capture
 from evomerge.engine.memory import MemoryPlan, leaves
 from evomerge.engine.streaming import Uploader
 from evomerge.merge.builder import Builder
@@ -27,31 +26,9 @@ class Store(Builder):
         self._resident_bytes = 0
         self._on_host: dict[Term, Tensor] = {}
         self._pinnable_bytes = psutil.virtual_memory().available // 2
-        self._recurring: object = None
-        self._graph: tuple[Tensor, torch.cuda.CUDAGraph] | None = None  # with the coefficients that it reads
         self._held: dict[Term, Tensor] | None = None
         in_transit = max(plan.in_transit // 2, _LEAST_IN_TRANSIT // 4) if plan.streamed else _LEAST_IN_TRANSIT
         self._upload = Uploader(plan.device, in_transit) if plan.device.type == "cuda" else None
-
-    def blend_into(self, jobs: Sequence[tuple[Blended, Tensor]]) -> None:
-        """A GPU merges a tensor faster than Python can ask for it, so a blend that recurs is replayed as a graph."""
-        if self.device.type != "cuda" or len(jobs) < 2:
-            return super().blend_into(jobs)
-        tensors = [t for term, out in jobs for t in (out, *map(self._resident.get, (term.base, *term.inputs)))]
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        signature = (jobs[0][0].method, jobs[0][0].normalize, addresses, [out.numel() for _, out in jobs])
-        table = self._table(jobs)
-        if signature != self._recurring:
-            uncompiled, self._graph = self._blend.uncompiled_calls, None
-            self._launch(self._blend, jobs, table)
-            # A capture must find nothing left to compile or to stream.
-            is_ready = len(addresses) == len(tensors) and uncompiled == self._blend.uncompiled_calls
-            self._recurring = signature if is_ready else None
-            return
-        if self._graph is None:
-            self._graph = table, capture(lambda: self._launch(self._blend, jobs, table), torch.cuda.Stream(self.device))
-        self._graph[0].view(torch.int32).copy_(table.view(torch.int32))
-        self._graph[1].replay()
 
     def prefer(self, inputs: Iterable[Model]) -> None:
         """Names the models that the coming candidates are made from: their tensors displace all others."""

@@ -48,18 +48,13 @@ class Builder:
 
     def run(self, kernel: kernels.Kernel, jobs: Sequence[tuple[Blended, Tensor]]) -> list[list[Tensor]]:
         """Runs the kernel for terms of one blend, each with its first tensor. Their coefficients travel together."""
-        return self._launch(kernel, jobs, self._table(jobs)) if jobs else []
-
-    def _table(self, jobs: Sequence[tuple[Blended, Tensor]]) -> Tensor:
+        if not jobs:
+            return []
         count = len(jobs[0][0].inputs)
         table = np.zeros((len(jobs), 4, count + -count % 4), np.float32)  # padded, to keep each row aligned
         table[:, :3, :count] = [self._coefficients(term) for term, _ in jobs]
         table.view(np.int32)[:, 3, :count] = [term.mask_keys for term, _ in jobs]
-        return upload(table, self.device)[:, :, :count]
-
-    def _launch(
-        self, kernel: kernels.Kernel, jobs: Sequence[tuple[Blended, Tensor]], uploaded: Tensor
-    ) -> list[list[Tensor]]:
+        uploaded = upload(table, self.device)[:, :, :count]
         return [
             kernel(
                 METHODS[term.method],

@@ -51,7 +51,6 @@ class Kernel:
         self._function, self._settled = function, compiled
         self._compiled: Compiled | None = None
         self._entries_done = Counter[Any]()
-        self.uncompiled_calls = 0
 
     def __call__(
         self, method: Method, normalize: bool, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
@@ -69,7 +68,6 @@ class Kernel:
             )
             if self._compiled.works:
                 return [self._compiled(method, normalize, numbers.detach(), keys.detach(), 0, _in_rows(tensors))]
-        self.uncompiled_calls += 1
         flat = [tensor.detach().view(-1) for tensor in tensors]
         return [self._function(method, normalize, numbers, keys, *piece) for piece in pieces(flat, PIECE[device])]
 
