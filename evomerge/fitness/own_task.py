@@ -15,7 +15,7 @@ from evomerge.fitness.matching import is_right, last_number
 from evomerge.fitness.rows import Row, read_rows
 from evomerge.fitness.settings import TaskSettings
 
-_SHORT_ANSWER, _LONG_ANSWER, _THOUGHT = 64, 256, 2048  # tokens
+_LONG_ANSWER, _THOUGHT = 256, 2048  # tokens
 Entry = dict[str, Any]
 
 
@@ -72,7 +72,7 @@ def _scoring(settings: TaskSettings, entries: list[Entry]) -> dict[str, Any]:
 
     # No token is shorter than a byte, so a right answer is never cut off.
     longest = max(len(entry["answer"].encode()) for entry in entries) + 2
-    tokens = min(longest, max(_SHORT_ANSWER, longest // 2)) if settings.is_one_line else max(_LONG_ANSWER, longest // 2)
+    tokens = longest if settings.is_one_line else max(_LONG_ANSWER, longest)
     generation = {"until": ["\n"] * settings.is_one_line, "max_gen_toks": tokens + _THOUGHT * bool(settings.think_end)}
     return {
         "output_type": "generate_until",
