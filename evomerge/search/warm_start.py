@@ -61,7 +61,8 @@ def climb(
                 genes = space.clip(start + space.rates * moved.numpy())
                 moved.copy_(torch.from_numpy((genes - start) / np.where(space.rates, space.rates, 1)))
                 recent = [*recent[-9:], gradient.value]
-            bench.forecast.observe(bench.evaluator.journal.seconds - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
+            if step:  # the first one compiles
+                bench.forecast.observe(bench.evaluator.journal.seconds - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
         bench.keep_best(space.decode(genes))
         bench.progress.advance(float(np.mean(recent)) if recent else None)
     return genes
