@@ -1,4 +1,4 @@
-# Two small specialists become one model that does both jobs.
+# Two small specialists that answer the same prompt in different ways, so that a plain merge falls short.
 base: HuggingFaceTB/SmolLM2-135M
 models:
   dates: quickstart/dates        # LoRA adapters, made by scripts/train_specialists.py

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 FOLDER = Path(__file__).resolve().parent.parent / "recipes" / "quickstart"
-PROMPTS = {"dates": "Text: {}\nDate:", "tickets": "Text: {}\nTeam:"}
+PROMPT = "Text: {}\nAnswer:"  # the same for both, so that the specialists disagree and a plain merge falls short
 LORA = {"r": 4, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 STEPS, BATCH = 120, 16
 
@@ -33,7 +33,7 @@ def train(kind, documents):
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)
     for step in range(STEPS):
         rows = documents[step * BATCH : (step + 1) * BATCH]
-        loss = answer_loss(model, tokenizer, [PROMPTS[kind].format(text) for text in rows["text"]], rows["label"])
+        loss = answer_loss(model, tokenizer, [PROMPT.format(text) for text in rows["text"]], rows["label"])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -45,7 +45,7 @@ def train(kind, documents):
 
 def main():
     load = runpy.run_path(str(FOLDER / "tasks" / "quickstart_data.py"))["load"]
-    for kind in PROMPTS:
+    for kind in ("dates", "tickets"):
         tensors = train(kind, load(kind)["train"])
         (FOLDER / kind).mkdir(exist_ok=True)
         save_file({name: t.bfloat16() for name, t in tensors.items()}, FOLDER / kind / "adapter_model.safetensors")

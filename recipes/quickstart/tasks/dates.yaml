@@ -3,7 +3,7 @@ custom_dataset: !function quickstart_data.load
 dataset_kwargs: {kind: dates}
 test_split: test
 output_type: generate_until
-doc_to_text: "Text: {{text}}\nDate:"
+doc_to_text: "Text: {{text}}\nAnswer:"
 doc_to_target: label
 generation_kwargs: {until: ["\n"], max_gen_toks: 12}
 filter_list: [{name: trimmed, filter: [{function: remove_whitespace}, {function: take_first}]}]
