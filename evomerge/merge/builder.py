@@ -27,10 +27,10 @@ class Builder:
         """A term that another is computed from. A stored tensor keeps its own dtype."""
         return term.read().to(self.device) if isinstance(term, Stored) else self.build(term)
 
-    def build(self, term: Term, out: Tensor | None = None) -> Tensor:
-        """The term's value in the output dtype, written to `out` if that is given."""
+    def build(self, term: Term) -> Tensor:
+        """The term's value in the output dtype."""
         if isinstance(term, Blended):
-            out = torch.empty(term.shape, dtype=self.dtype, device=self.device) if out is None else out
+            out = torch.empty(term.shape, dtype=self.dtype, device=self.device)
             self.blend_into([(term, out)])
             return out
         if isinstance(term, Adapted):
@@ -41,7 +41,7 @@ class Builder:
             value = value.add_(term.offset).mul_(term.factor).sub_(term.offset)
         else:
             value = self.operand(term)
-        return value.to(self.dtype) if out is None else out.copy_(value)
+        return value.to(self.dtype)
 
     def blend_into(self, jobs: Sequence[tuple[Blended, Tensor]]) -> None:
         self.run(self._blend, jobs)
