@@ -124,8 +124,8 @@ def evaluate(
 
     settings = Recipe.read(recipe)
     from evomerge.api import evaluating
+    from evomerge.evolve.run_folder import to_json
     from evomerge.report.summary import print_scores
-    from evomerge.search.run_folder import to_json
 
     with redirect_stdout(sys.stderr):  # a task's own code may print
         scores = evaluating.evaluate(settings, models, Options(device, max_memory, allow_code_execution), holdout)

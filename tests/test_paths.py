@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from parts import engine_of, library_of, write
 from test_engine import assert_answers_as_stock, requests
 
+from evomerge.evolve.orders import Aligned, Stacked
+from evomerge.evolve.route_space import RouteSpace
+from evomerge.evolve.settings import Stage
 from evomerge.merge.description import Blend, Hop, Route
-from evomerge.search.orders import Aligned, Stacked
-from evomerge.search.route_space import RouteSpace
-from evomerge.search.settings import Stage
 
 PATH = [Hop("a", 0), Hop("b", 2, 1.4), Hop("a", 1, 0.6), Hop("a", 1, 1.5), Hop("b", 0, 0.9)]
 DEPTHS = st.lists(st.integers(2, 7), min_size=1, max_size=3)

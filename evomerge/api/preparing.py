@@ -11,13 +11,13 @@ from evomerge.checkpoint.source import open_sources
 from evomerge.engine.engine import Engine
 from evomerge.engine.memory import MemoryPlan, plan_memory
 from evomerge.engine.requests import Generate
+from evomerge.evolve.pipeline import Agenda, check_agenda
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.loading import TaskLoader
 from evomerge.fitness.task import Task
 from evomerge.merge.devices import choose_device, enforce_limit
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
-from evomerge.search.pipeline import Agenda, check_agenda
 
 _DOCUMENTS_MEASURED = 512
 

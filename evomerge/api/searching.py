@@ -13,16 +13,16 @@ from evomerge.api.preparing import Prepared, own_encoders, prepare, start_engine
 from evomerge.checkpoint.writing import check_disk_space
 from evomerge.engine.journal import Journal
 from evomerge.errors import blaming
+from evomerge.evolve.forecast import Forecast
+from evomerge.evolve.pipeline import planned_work, run_search
+from evomerge.evolve.run_folder import RunFolder, to_json
+from evomerge.evolve.workbench import Progress, Workbench
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.merge.export import export
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
 from evomerge.report.progress import Meter
 from evomerge.report.summary import front_file, summarise
-from evomerge.search.forecast import Forecast
-from evomerge.search.pipeline import planned_work, run_search
-from evomerge.search.run_folder import RunFolder, to_json
-from evomerge.search.workbench import Progress, Workbench
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, PositiveFloat, ValidationInfo, mode
 
 from evomerge.checkpoint.location import Location
 from evomerge.errors import suggestion
+from evomerge.evolve.settings import KEYS_OF_SPACE, Stage
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
 from evomerge.merge.description import DtypeName
 from evomerge.merge.methods import METHODS
-from evomerge.search.settings import KEYS_OF_SPACE, Stage
 from evomerge.settings import Settings
 
 BASE = "base"

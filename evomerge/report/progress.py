@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from evomerge.search.forecast import duration
+from evomerge.evolve.forecast import duration
 
 log = logging.getLogger(__name__)
 

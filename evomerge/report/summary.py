@@ -8,9 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from evomerge.search.pipeline import Findings
-from evomerge.search.run_folder import FORMAT
-from evomerge.search.stage import Finalist, StageOutcome
+from evomerge.evolve.pipeline import Findings
+from evomerge.evolve.run_folder import FORMAT
+from evomerge.evolve.stage import Finalist, StageOutcome
 
 
 def summarise(findings: Findings, seconds: float) -> dict[str, Any]:

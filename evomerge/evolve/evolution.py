@@ -7,15 +7,15 @@ from itertools import count
 
 import numpy as np
 
+from evomerge.evolve.documents import FIRST_SAMPLE, ROUND, Deck, in_rounds
+from evomerge.evolve.optimizers import OPTIMIZERS, Outcome, Setup, default_population
+from evomerge.evolve.racing import Finished, is_mostly_noise, race
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.space import Chart, Space
+from evomerge.evolve.workbench import Clock, Workbench
 from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.merge.terms import Model
-from evomerge.search.documents import FIRST_SAMPLE, ROUND, Deck, in_rounds
-from evomerge.search.optimizers import OPTIMIZERS, Outcome, Setup, default_population
-from evomerge.search.racing import Finished, is_mostly_noise, race
-from evomerge.search.settings import Stage
-from evomerge.search.space import Chart, Space
-from evomerge.search.workbench import Clock, Workbench
 
 _GROWTH, _MOST_GROWTH = 1.2, 3
 CHECK_EVERY = 3  # generations, in a stage with no budget

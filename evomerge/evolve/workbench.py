@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from evomerge.engine.engine import Engine
 from evomerge.engine.journal import Journal
+from evomerge.evolve.forecast import Forecast
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Result, Sample
 from evomerge.merge.description import Merge, Step
 from evomerge.merge.library import Library
-from evomerge.search.forecast import Forecast
 
 
 class Progress(Protocol):

@@ -8,12 +8,12 @@ import numpy as np
 from evomerge.checkpoint.tensors import Key
 from evomerge.engine.gradient import Gradient
 from evomerge.errors import InputError
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.space import Chart
 from evomerge.merge.description import Blend, Step
 from evomerge.merge.library import Library
 from evomerge.merge.methods import METHODS
 from evomerge.merge.terms import Blended
-from evomerge.search.settings import Stage
-from evomerge.search.space import Chart
 
 PAPER_START, PAPER_SIGMA = 0.5, 1 / 6
 _DENSITY_RANGE = (0.01, 1.0)

@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 
+from evomerge.evolve.documents import Deck
+from evomerge.evolve.forecast import GRADIENT_COST
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.space import Space
+from evomerge.evolve.workbench import Clock, Workbench
 from evomerge.fitness.marks import Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.references import Reference
 from evomerge.fitness.task import Task
-from evomerge.search.documents import Deck
-from evomerge.search.forecast import GRADIENT_COST
-from evomerge.search.settings import Stage
-from evomerge.search.space import Space
-from evomerge.search.workbench import Clock, Workbench
 
 DOCUMENTS_PER_STEP = 36
 _EPOCHS, _STEP_RANGE = 9, (30, 150)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from evomerge.engine.gradient import Gradient
 from evomerge.errors import InputError
+from evomerge.evolve.orders import Aligned, Order, Stacked
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.space import Chart
 from evomerge.merge.description import Hop, Route, Step
 from evomerge.merge.folding import STREAM_RANGE
 from evomerge.merge.library import Library
 from evomerge.search import scalings
-from evomerge.search.orders import Aligned, Order, Stacked
-from evomerge.search.settings import Stage
-from evomerge.search.space import Chart
 
 
 class RouteSpace:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from evomerge.errors import InputError
+from evomerge.evolve.settings import Stage
 from evomerge.fitness.marks import Sample
 from evomerge.fitness.splitting import whole_families
 from evomerge.fitness.task import Task
-from evomerge.search.settings import Stage
 
 _SELECTION_SHARE, _MOST_SELECTION, _LEAST_TO_DIVIDE = 0.2, 500, 10
 # A round of fewer documents a task would leave the device half idle.

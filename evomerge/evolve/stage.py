@@ -8,20 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from evomerge.errors import InputError, blaming
+from evomerge.evolve.documents import FIRST_SAMPLE, Deck, divide
+from evomerge.evolve.evolution import Evolution, trade_offs
+from evomerge.evolve.route_space import RouteSpace
+from evomerge.evolve.screening import screened_space
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.space import Space
+from evomerge.evolve.warm_start import climb, count_steps
+from evomerge.evolve.workbench import Clock, Workbench
 from evomerge.fitness.cut_off import check_cut_off
 from evomerge.fitness.harvest import documents_with_references
 from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Merge, Step, Unchanged
-from evomerge.search.documents import FIRST_SAMPLE, Deck, divide
-from evomerge.search.evolution import Evolution, trade_offs
-from evomerge.search.route_space import RouteSpace
-from evomerge.search.screening import screened_space
-from evomerge.search.settings import Stage
-from evomerge.search.space import Space
-from evomerge.search.warm_start import climb, count_steps
-from evomerge.search.workbench import Clock, Workbench
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable
 from evomerge.errors import InputError, blaming
+from evomerge.evolve.documents import divide
+from evomerge.evolve.evolution import CHECK_EVERY, sample_size
+from evomerge.evolve.forecast import GRADIENT_COST, Work
+from evomerge.evolve.optimizers import check_pymoo
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.stage import StageOutcome, StageSearch, saved_step
+from evomerge.evolve.verdict import Verdict, judge
+from evomerge.evolve.warm_start import DOCUMENTS_PER_STEP, count_steps
+from evomerge.evolve.workbench import Workbench
 from evomerge.fitness.marks import Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Blend, Merge, Step
 from evomerge.merge.folding import check_foldable
 from evomerge.merge.library import Library, freezing
-from evomerge.search.documents import divide
-from evomerge.search.evolution import CHECK_EVERY, sample_size
-from evomerge.search.forecast import GRADIENT_COST, Work
-from evomerge.search.optimizers import check_pymoo
-from evomerge.search.settings import Stage
-from evomerge.search.stage import StageOutcome, StageSearch, saved_step
-from evomerge.search.verdict import Verdict, judge
-from evomerge.search.warm_start import DOCUMENTS_PER_STEP, count_steps
-from evomerge.search.workbench import Workbench
 
 _FINALISTS, _PLAIN_MERGES, _USUAL_POPULATION = 4, 3, 10
 

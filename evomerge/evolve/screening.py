@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
+from evomerge.evolve.blend_space import PAPER_START, BlendSpace, Trust
+from evomerge.evolve.racing import is_clearly_ahead
+from evomerge.evolve.settings import Stage
+from evomerge.evolve.workbench import Workbench
 from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
-from evomerge.search.blend_space import PAPER_START, BlendSpace, Trust
-from evomerge.search.racing import is_clearly_ahead
-from evomerge.search.settings import Stage
-from evomerge.search.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
