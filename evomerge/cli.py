@@ -2,9 +2,11 @@
 
 import gc
 import io
+import json
 import logging
 import os
 import shlex
+import signal
 import sys
 from contextlib import redirect_stdout
 from importlib.metadata import version
@@ -14,8 +16,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from evomerge.api.options import Options
+from evomerge.api import public
+from evomerge.api.options import Options, in_bytes
 from evomerge.errors import InputError
+from evomerge.report.logs import logging_to_stderr
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -26,23 +30,11 @@ _QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
-
-def _bytes(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        if text[-1:].isalpha() and (size := int(TypeAdapter(ByteSize).validate_python(text))):
-            return size
-    except ValidationError:
-        pass
-    raise typer.BadParameter(f"'{text}' is not a size with a unit, such as 24GB")
-
-
-RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="The recipe, a YAML file.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
-MaxMemory = Annotated[
-    int | None, Option(parser=_bytes, metavar="SIZE", help="The most to use on the device, such as 24GB.")
-]
+RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe, or a mergekit-evolve config.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the GPUs, if there are any.")]
+MaxMemory = Annotated[str | None, Option(metavar="SIZE", help="The most to use on each device, such as 24GB.")]
+Workers = Annotated[int | None, Option(help="Processes that score candidates.", show_default="one for each GPU")]
+TaskPath = Annotated[Path | None, Option(help="A folder of lm-eval task files, in place of the recipe's.")]
 AllowCode = Annotated[bool, Option("--allow-code-execution", help="Allow tasks that execute what the model writes.")]
 
 
@@ -60,51 +52,89 @@ def _options(
 
 
 @app.command()
+def init(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Hub ids, checkpoint folders or LoRA adapters.")],
+    data: Annotated[list[Path] | None, Option(help="A CSV, JSONL or Parquet file to make a task of.")] = None,
+    out: Annotated[Path, Option(help="A new file for the recipe.")] = Path("recipe.yaml"),
+) -> None:
+    """Write a commented recipe for these models."""
+    from evomerge.api import initialising
+
+    base = initialising.init(models, data or [], out)
+    print(f"Wrote {out}, " + (f"with {base} as the base." if base else "with no base: the models name none in common."))
+    print(f"Edit its {'prompts' if data else 'task'}, then run: evomerge check {shlex.quote(str(out))}")
+
+
+@app.command()
+def check(
+    recipe: RecipeFile,
+    device: Device = None,
+    max_memory: MaxMemory = None,
+    workers: Workers = None,
+    task_path: TaskPath = None,
+    allow_code_execution: AllowCode = False,
+) -> None:
+    """Find a recipe's faults without loading weights; print its defaults, a prompt of each task, and what it needs."""
+    options = Options(device, in_bytes(max_memory), allow_code_execution, workers)
+    from evomerge.recipe.files import open_recipe
+
+    reading = open_recipe(recipe, task_path)
+    from evomerge.api import checking
+
+    with redirect_stdout(sys.stderr):  # a task's own code may print
+        text = checking.check(reading, options)
+    print(text, end="")
+
+
+@app.command()
 def search(
     recipe: RecipeFile,
     out: Annotated[Path | None, Option(help="The run folder.", show_default="runs/<recipe's name>")] = None,
     device: Device = None,
     max_memory: MaxMemory = None,
+    workers: Workers = None,
+    ray_address: Annotated[str | None, Option(metavar="HOST:PORT", help="A Ray cluster to join.")] = None,
+    task_path: TaskPath = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
     """Search for the best merge, and write it with its verdict to a run folder. The same command resumes."""
-    from evomerge.recipe.recipe import Recipe
-
-    settings, out = Recipe.read(recipe), out or Path("runs") / recipe.stem
-    from evomerge.api import searching
-    from evomerge.report.progress import showing_progress
-    from evomerge.report.summary import print_summary
-
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with showing_progress() as progress:
-            summary = searching.search(settings, out, Options(device, max_memory, allow_code_execution), progress)
+        run = public.search(
+            recipe, out, device=device, max_memory=max_memory, workers=workers, ray_address=ray_address,
+            task_path=task_path, allow_code_execution=allow_code_execution,
+        )  # fmt: skip
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
-        if (out / "merge.yaml").exists():
-            print(
-                f"For the best merge so far: evomerge apply {shlex.quote(str(out / 'merge.yaml'))} --out FOLDER",
-                file=sys.stderr,
-            )
+        if (best := public.run_folder(recipe, out) / "merge.yaml").exists():
+            print(f"For the best merge so far: evomerge apply {shlex.quote(str(best))} --out FOLDER", file=sys.stderr)
         raise
-    print_summary(summary)
-    print(f"The model is in {out / 'model'}; `evomerge apply` rebuilds it from {out / 'merge.yaml'}.")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    from evomerge.report.tables import print_summary
+
+    print_summary(run.result)
+    print(f"The model is in {run.model}, and the report in {run.report}.")
 
 
 @app.command()
 def apply(
-    merge: Annotated[Path, Argument(help="A merge.yaml, or the run folder that holds one.")],
-    out: Annotated[Path, Option(help="A new folder for the checkpoint.")],
+    merge: Annotated[Path, Argument(help="A merge.yaml, the folder that holds one, or a mergekit config.")],
+    out: Annotated[Path, Option(help="A new folder for the result.")],
     source: Annotated[list[str] | None, Option(metavar="NAME=FOLDER", help="Where a source lies now.")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter for the base.")] = False,
+    rank: Annotated[int | None, Option(help="The adapter's highest rank.", show_default="exact, or else 32")] = None,
     device: Device = None,
 ) -> None:
-    """Rebuild a saved merge as a checkpoint. It needs no task, no GPU and little memory."""
+    """Build a saved merge or a mergekit config. It needs no task, no GPU and little memory."""
     if not all("=" in pair for pair in source or []):
         raise typer.BadParameter("write it as NAME=FOLDER", param_hint="--source")
-    from evomerge.api import applying
-
-    moved = {name: Path(folder) for name, _, folder in (pair.partition("=") for pair in source or [])}
-    applying.apply(merge, out, device, moved)
-    print(f"The model is in {out}.")
+    moved = {name: folder for name, _, folder in (pair.partition("=") for pair in source or [])}
+    applied = public.apply(merge, out, sources=moved, adapter=adapter, rank=rank, device=device)
+    if applied.error and applied.worst_error:
+        module, worst = applied.worst_error
+        print(f"The adapter misses {applied.error:.1%} of the merge's change to the base, and {worst:.1%} in {module}.")
+    print(f"The {'model' if not adapter else 'adapter' if applied.error else 'adapter, which is exact,'} is in {out}.")
 
 
 @app.command("eval")
@@ -117,18 +147,20 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print {model: {task: score}} and nothing else.")] = False,
     device: Device = None,
     max_memory: MaxMemory = None,
+    task_path: TaskPath = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
     """Score models on every document of the recipe's tasks that is not held out."""
-    from evomerge.recipe.recipe import Recipe
+    options = Options(device, in_bytes(max_memory), allow_code_execution)
+    from evomerge.recipe.files import open_recipe
 
-    settings = Recipe.read(recipe)
+    settings = open_recipe(recipe, task_path).sound()
     from evomerge.api import evaluating
-    from evomerge.evolve.run_folder import to_json
-    from evomerge.report.summary import print_scores
+    from evomerge.evolve.history import to_json
+    from evomerge.report.tables import print_scores
 
-    with redirect_stdout(sys.stderr):  # a task's own code may print
-        scores = evaluating.evaluate(settings, models, Options(device, max_memory, allow_code_execution), holdout)
+    with redirect_stdout(sys.stderr):
+        scores = evaluating.evaluate(settings, models, options, holdout)
     if as_json:
         print(to_json(scores))
     else:
@@ -136,25 +168,19 @@ def evaluate(
 
 
 @app.command()
-def check(
-    recipe: RecipeFile, device: Device = None, max_memory: MaxMemory = None, allow_code_execution: AllowCode = False
-) -> None:
-    """Check a recipe without loading weights; print it with its defaults, and the memory and disk that it needs."""
-    from evomerge.recipe.recipe import Recipe
+def report(folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")]) -> None:
+    """Draw the report of a finished or running search."""
+    from evomerge.report.page import write_page
 
-    settings = Recipe.read(recipe)
-    from evomerge.api import searching
-
-    with redirect_stdout(sys.stderr):
-        report = searching.check(settings, Options(device, max_memory, allow_code_execution))
-    print(report, end="")
+    print(f"The report is in {write_page(folder)}.")
 
 
-class _ToStderr(logging.Handler):
-    """Looks the stream up each time, because a progress bar replaces it."""
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a recipe, for editors."""
+    from evomerge.recipe.schema import recipe_schema
 
-    def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr, flush=True)
+    print(json.dumps(recipe_schema(), indent=2))
 
 
 def main() -> None:
@@ -164,13 +190,11 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    log = logging.getLogger("evomerge")
-    log.handlers, log.propagate = [_ToStderr()], False
-    log.setLevel(logging.INFO)
     # torch and transformers create a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(100_000)
     try:
-        app(prog_name="evomerge")
+        with logging_to_stderr():
+            app(prog_name="evomerge")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None

@@ -1,20 +1,54 @@
 """The error that users see as a message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
+
+Place = tuple[str | int, ...]  # the keys that lead to a value in a file
+
+
+class Fault(NamedTuple):
+    place: Place
+    message: str
 
 
 class InputError(Exception):
     """Something that the user gave us is wrong; the text names the cause."""
 
+    faults: Sequence[Fault] = ()  # where there are several causes
+
+
+class Faults:
+    """Collects what is wrong, so that the user hears of everything at once."""
+
+    def __init__(self) -> None:
+        self.found: list[Fault] = []
+
+    @contextmanager
+    def at(self, *place: str | int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.found += error.faults or [Fault(place, str(error))]
+
+    def raise_any(self) -> None:
+        if self.found:
+            error = InputError("\n".join(fault.message for fault in self.found))
+            error.faults = self.found
+            raise error
+
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint to append to a message about an unknown name."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(name, names, n=1):
-        return f" Did you mean '{nearest[0]}'?"
-    return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 16 else ""
+    if close := nearest(name, names):
+        return f" Did you mean '{close}'?"
+    return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:200], list(known), n=1)), None)
 
 
 @contextmanager

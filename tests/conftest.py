@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import sys
 from types import SimpleNamespace
@@ -29,7 +28,6 @@ def cli(monkeypatch, capsys):
         with pytest.raises(SystemExit) as exit_:
             main()
         output = capsys.readouterr()
-        logging.getLogger("evomerge").propagate = True  # for caplog, in later tests
         assert bool(exit_.value.code) == fails, output.err
         return output
 

@@ -15,7 +15,7 @@ def refused(cli, planted, monkeypatch):
     """The message for a recipe, which must come before the engine starts."""
 
     def run(recipe):
-        monkeypatch.setattr("evomerge.api.preparing.Engine", None)
+        monkeypatch.setattr("evomerge.api.staffing.start_engine", None)
         message = cli("search", recipe, "--out", planted / "run", fails=True).err
         assert not (planted / "run").exists()
         return message[message.index("error: ") :]
@@ -60,12 +60,6 @@ def test_a_fault_in_the_recipe(planted, refused, changes, expected):
 def test_models_that_do_not_go_together(planted, refused, changes, stage, expected):
     tiny.save(tiny.make_model(**changes), planted / "odd")
     assert expected in refused(tiny.write_recipe(planted, ["a", "odd"], ["choice"], stages=[stage]))
-
-
-def test_an_id_with_two_meanings(planted, refused):
-    file = planted / "b" / "tokenizer.json"
-    file.write_text(file.read_text(encoding="utf-8").replace('"Q"', '"Z"'), encoding="utf-8")
-    assert "is 'Q' in 'base' but 'Z' in 'b'" in refused(tiny.write_recipe(planted, "ab", ["choice"]))
 
 
 def test_scales_that_cannot_be_folded(planted, refused):

@@ -8,9 +8,10 @@ import tiny
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from parts import engine_of
 
 from evomerge.api.options import Options
-from evomerge.api.preparing import prepare, start_engine
+from evomerge.api.preparing import prepare
 from evomerge.engine.journal import Journal
 from evomerge.engine.requests import Generate
 from evomerge.engine.stopping import Stopper
@@ -18,6 +19,7 @@ from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Sample
 from evomerge.memo import Memo
 from evomerge.recipe.recipe import Recipe
+from evomerge.settings.reading import read
 
 TEMPLATE = (
     "{{ mood or '' }}{% for tool in tools or [] %}{{ tool.name }}.{% endfor %}"
@@ -30,8 +32,8 @@ def give_template(folder, template=TEMPLATE):
 
 
 def our_marks(recipe):
-    ready = prepare(Recipe.read(recipe), Options())
-    engine = start_engine(ready.library, ready.tokenizer, ready.plan, Options(), compiled=False)
+    ready = prepare(read(Recipe, recipe), Options())
+    engine = engine_of(ready.library)
     (task,) = ready.agenda.tasks
     sample = Sample(task, tuple(sorted(task.documents, key=lambda document: document.number)))
     return next(Evaluator(Journal(engine, Memo())).run([ready.library.result], [sample])).marks[0]

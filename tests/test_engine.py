@@ -8,11 +8,11 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import engine_of, library_of, write
+from parts import blend_of, engine_of, library_of, write
 
 from evomerge.engine import generation, scoring
 from evomerge.engine.packing import Tree
-from evomerge.engine.requests import Generate, Likelihood
+from evomerge.engine.requests import Batch, Generate, Likelihood
 from evomerge.merge.description import Blend, Hop, Route
 
 GREEDY = (("do_sample", False),)
@@ -68,12 +68,12 @@ def test_family_answers_as_stock(tmp_path, family):
     engine = engine_of(library, chunk_tokens=128, pass_tokens=200, logit_rows=24)
     assert engine.is_fast == (family != "bloom")
     asked = requests()
-    assert_answers_as_stock(next(engine.answer([library.result], *asked)), model, *asked)
+    assert_answers_as_stock(next(engine.answer([library.result], Batch(*asked))), model, *asked)
 
 
 def test_compiled_layers_answer_as_stock(planted, caplog):
     library, asked = library_of(planted, "a"), requests()
-    answers = next(engine_of(library, compiled=True).answer([library.result], *asked))
+    answers = next(engine_of(library, compiled=True).answer([library.result], Batch(*asked)))
     assert_answers_as_stock(answers, tiny.load(planted / "a"), *asked)
     assert "Running uncompiled" not in caplog.text
 
@@ -83,7 +83,7 @@ def test_a_wrong_attention_function_is_caught_at_start_up(planted, monkeypatch):
     library, asked = library_of(planted, "a"), requests(4)
     engine = engine_of(library)
     assert not engine.is_fast
-    assert_answers_as_stock(next(engine.answer([library.result], *asked)), tiny.load(planted / "a"), *asked)
+    assert_answers_as_stock(next(engine.answer([library.result], Batch(*asked))), tiny.load(planted / "a"), *asked)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_wrong_attention_function_is_caught_at_start_up(planted, monkeypatch):
 def test_generation_options_are_honoured(planted, options):
     library = library_of(planted, "a")
     generations = [request._replace(options=tuple(options.items())) for request in requests(5)[1]]
-    answers = next(engine_of(library).answer([library.result], [], generations))
+    answers = next(engine_of(library).answer([library.result], Batch([], generations)))
     assert_answers_as_stock(answers, tiny.load(planted / "a"), [], generations)
 
 
@@ -102,25 +102,31 @@ def test_a_small_cache_and_few_slots_change_no_answer(planted, monkeypatch, burs
     monkeypatch.setattr(generation, "_HEADROOM", 5)
     library, generations = library_of(planted, "a"), requests(30)[1]
     row_bytes = 3 * 2 * 16 * 4
-    answers = next(engine_of(library, cache=110 * row_bytes, sequences=6).answer([library.result], [], generations))
+    answers = next(
+        engine_of(library, cache=110 * row_bytes, sequences=6).answer([library.result], Batch([], generations))
+    )
     assert_answers_as_stock(answers, tiny.load(planted / "a"), [], generations)
 
 
 def test_sampling_follows_the_model_and_the_seed_alone(planted):
     library, options = library_of(planted, "a"), (("do_sample", True), ("temperature", 0.7), ("top_k", 0))
     generations = [Generate((5, 6, 7), 1, (), options, seed) for seed in range(3000)]
-    texts = next(engine_of(library).answer([library.result], [], generations)).texts
+    texts = next(engine_of(library).answer([library.result], Batch([], generations))).texts
     chances = (tiny.load(planted / "a")(torch.tensor([[5, 6, 7]])).logits[0, -1] / 0.7).softmax(-1)
     for token in range(2, 28):
         assert texts.count(tiny.LETTERS[token - 2]) / len(texts) == pytest.approx(chances[token].item(), abs=0.025)
     long = [request._replace(max_tokens=20) for request in generations[:12]]
-    first, second = (next(engine_of(library, sequences=n).answer([library.result], [], long)).texts for n in (3, 12))
+    first, second = (
+        next(engine_of(library, sequences=n).answer([library.result], Batch([], long))).texts for n in (3, 12)
+    )
     assert first == second and len(set(first)) > 6
 
 
 def candidates(library):
     blends = [
-        Blend(name="x", method=method, base="base", weights={"a": weight, "b": 0.4}, densities={"a": 0.6})
+        Blend(
+            name="x", method=method, base="base", models={"a": {"weight": weight, "density": 0.6}, "b": {"weight": 0.4}}
+        )
         for method, weight in [("dare_ties", 0.3), ("dare_ties", 0.9), ("ties", 0.5)]
     ]
     paths = [[("a", 0), ("b", 1), ("a", 2)], [("a", 0), ("b", 1), ("b", 1, 1.2), ("b", 2)], [("a", 0)]]
@@ -144,7 +150,7 @@ def test_every_memory_plan_scores_the_model_that_would_be_written(planted, plan)
     generations = generations if plan.get("live", True) else []
     steps = candidates(library)
     answers = engine_of(library, **plan).answer(
-        [library.folded(library.resolve(s)) for s in steps], likelihoods, generations
+        [library.folded(library.resolve(s)) for s in steps], Batch(likelihoods, generations)
     )
     for number, (step, found) in enumerate(zip(steps, answers, strict=True)):
         library.models["x"] = library.resolve(step)
@@ -156,7 +162,7 @@ def test_a_streamed_layer_is_read_once_for_the_population(planted, monkeypatch):
     engine, reads = engine_of(library, live=0, resident=0), []
     from_host = engine.store._from_host
     monkeypatch.setattr(engine.store, "_from_host", lambda term, stays: reads.append(term) or from_host(term, stays))
-    list(engine.answer([library.resolve(step) for step in candidates(library)[:3]], requests()[0], []))
+    list(engine.answer([library.resolve(step) for step in candidates(library)[:3]], Batch(requests()[0], [])))
     in_layers = [term for term in reads if "layers" in term.name]
     assert len(in_layers) == len(set(in_layers)) == 3 * 3 * 9
 
@@ -167,7 +173,7 @@ def test_paths_share_the_layers_that_they_begin_with(planted, monkeypatch):
     decoder = engine._live.decoder
     run_layer = decoder.run_layer
     monkeypatch.setattr(decoder, "run_layer", lambda *arguments: runs.append(1) or run_layer(*arguments))
-    list(engine.answer([library.resolve(step) for step in candidates(library)[3:]], requests()[0], []))
+    list(engine.answer([library.resolve(step) for step in candidates(library)[3:]], Batch(requests()[0], [])))
     assert len(runs) == 5  # of eight layers in all
 
 
@@ -181,7 +187,7 @@ def test_running_out_of_memory_means_a_smaller_batch(planted, monkeypatch):
         return read(decoder, exit_, hidden, reading)
 
     monkeypatch.setattr(scoring, "read", needy)
-    assert_answers_as_stock(next(engine.answer([library.result], *asked)), tiny.load(planted / "a"), *asked)
+    assert_answers_as_stock(next(engine.answer([library.result], Batch(*asked))), tiny.load(planted / "a"), *asked)
     assert engine.plan.logit_rows == 32
 
 
@@ -190,7 +196,7 @@ def test_nan_is_reported_and_does_not_reach_the_next_candidate(planted):
     broken.model.layers[1].self_attn.k_proj.weight.fill_(torch.nan)
     tiny.save(broken, planted / "broken")
     library, asked = library_of(planted, "a", "broken"), requests(4)
-    first, second = engine_of(library).answer([library.models["broken"], library.models["a"]], *asked)
+    first, second = engine_of(library).answer([library.models["broken"], library.models["a"]], Batch(*asked))
     assert np.isnan(first.log_likelihoods).all() and set(first.texts) == {None}
     assert_answers_as_stock(second, tiny.load(planted / "a"), *asked)
 
@@ -205,7 +211,7 @@ def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, famil
         tiny.load(tiny.save(tiny.perturbed(base, 0.05, seed), tmp_path / name)) for seed, name in enumerate("ab", 1)
     ]
     library, likelihoods = library_of(tmp_path, "base", "a", "b"), requests(6)[0]
-    model = library.resolve(Blend(name="x", method="task_arithmetic", base="base", weights={"a": 0.7, "b": 0.2}))
+    model = library.resolve(blend_of("task_arithmetic", {"a": 0.7, "b": 0.2}))
     slopes = np.linspace(-1, 2, len(likelihoods))
     gradient = engine_of(library, **plan).differentiator()(model, likelihoods, lambda sums: (sums @ slopes, slopes))
 

@@ -8,20 +8,22 @@ import tiny
 import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from parts import engine_of
 
 from evomerge.api.options import Options
-from evomerge.api.preparing import prepare, start_engine
+from evomerge.api.preparing import prepare
 from evomerge.engine.journal import Journal
-from evomerge.engine.requests import Generate
+from evomerge.engine.requests import Batch, Generate
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Marks, Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.memo import Memo
 from evomerge.recipe.recipe import Recipe
+from evomerge.settings.reading import read
 
 
 def prepared(folder, tasks, **keys):
-    return prepare(Recipe.read(tiny.write_recipe(folder, ["a"], tasks, **keys)), Options())
+    return prepare(read(Recipe, tiny.write_recipe(folder, ["a"], tasks, **keys)), Options())
 
 
 def by_lm_eval(folder, task, shots=0):
@@ -47,12 +49,12 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
 
     ready = prepared(tmp_path, [{"name": "task", "num_fewshot": shots, "split": "test"}], holdout=0)
     (task,), models = ready.agenda.tasks, [ready.library.result]
-    engine = start_engine(ready.library, ready.tokenizer, ready.plan, Options(), compiled=False)
+    engine = engine_of(ready.library)
 
     def answer(request):
         if isinstance(request, Generate):
-            return next(engine.answer(models, [], [request])).texts[0]
-        found = next(engine.answer(models, [request], []))
+            return next(engine.answer(models, Batch([], [request]))).texts[0]
+        found = next(engine.answer(models, Batch([request], [])))
         return found.log_likelihoods[0], found.greedy[0]
 
     for document in task.documents:
@@ -99,7 +101,7 @@ def test_a_perplexity_counts_downwards_and_does_not_drown_an_accuracy(planted):
     tasks = prepared(planted, ["choice", "prose"]).agenda.tasks
 
     def result(*scores):
-        marks = tuple(Marks(Sample(task, ()), [0], [None]) for task in tasks)
+        marks = tuple(Marks(Sample(task, ()), [0], [None], [[]]) for task in tasks)
         for each, score in zip(marks, scores, strict=True):
             each.__dict__["score"] = score
         return Result(marks, 0, None)

@@ -8,13 +8,14 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import engine_of, library_of, write
+from parts import blend_of, engine_of, library_of, write
 from test_engine import assert_answers_as_stock, requests
 
+from evomerge.engine.requests import Batch
 from evomerge.evolve.orders import Aligned, Stacked
 from evomerge.evolve.route_space import RouteSpace
 from evomerge.evolve.settings import Stage
-from evomerge.merge.description import Blend, Hop, Route
+from evomerge.merge.description import Hop, Route
 
 PATH = [Hop("a", 0), Hop("b", 2, 1.4), Hop("a", 1, 0.6), Hop("a", 1, 1.5), Hop("b", 0, 0.9)]
 DEPTHS = st.lists(st.integers(2, 7), min_size=1, max_size=3)
@@ -50,14 +51,14 @@ def test_the_folded_checkpoint_is_the_explicitly_scaled_path(tmp_path, family):
     torch.testing.assert_close(folded(tokens).logits, scaled_explicitly(tmp_path, PATH, tokens), rtol=0, atol=2e-3)
     asked = requests(3)  # the stock model generates with its cache, and the engine scales as it goes
     assert_answers_as_stock(
-        next(engine_of(library).answer([library.models["route"]], *asked)), folded, *asked, atol=0.02
+        next(engine_of(library).answer([library.models["route"]], Batch(*asked))), folded, *asked, atol=0.02
     )
 
 
 def test_a_blend_after_a_route_keeps_its_path_and_mixes_each_slots_versions(planted):
     library = library_of(planted, "base", "a", "b")
     library.add(Route(name="route", ends="a", path=PATH))
-    library.add(Blend(name="blend", method="task_arithmetic", base="base", weights={"b": 0.3, "route": 0.8}))
+    library.add(blend_of("task_arithmetic", {"b": 0.3, "route": 0.8}))
     written, stream = tiny.load(write(library, planted / "out")), np.cumprod([hop.scale for hop in PATH])
     models = {name: tiny.load(planted / name) for name in ("base", "a", "b")}
     for slot, hop in enumerate(PATH):

@@ -17,11 +17,11 @@ ROUTE = {"name": "route", "space": "data_flow", "warm_start": 6, "candidates": 1
 
 
 def files_of(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "README.md"}
 
 
 def mean_weight(run, source):
-    weight = run.merge["stages"][0]["weights"].get(source, 0)
+    weight = run.merge["stages"][0]["models"].get(source, {}).get("weight", 0)
     return np.mean(list(weight.values())) if isinstance(weight, dict) else weight
 
 
@@ -211,7 +211,8 @@ def test_a_stage_starts_from_a_saved_merge(planted, search):
     first = search(tiny.write_recipe(planted, "ab", ["prose"], stages=[CMA | {"candidates": 60}]))
     stage = CMA | {"candidates": 3, "sigma": 1e-6, "start": "run/merge.yaml"}
     second = search(tiny.write_recipe(planted, "ab", ["prose"], stages=[stage]), out="second")
-    assert second.merge["stages"][0]["weights"] == pytest.approx(first.merge["stages"][0]["weights"], abs=1e-4)
+    for name, own in first.merge["stages"][0]["models"].items():
+        assert second.merge["stages"][0]["models"][name] == pytest.approx(own, abs=1e-4)
 
 
 def test_check_prints_a_recipe_that_means_the_same(planted, cli):

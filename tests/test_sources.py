@@ -6,15 +6,15 @@ import shutil
 import pytest
 import tiny
 import torch
-from parts import library_of, write
+from huggingface_hub.errors import GatedRepoError
+from parts import blend_of, library_of, write
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from evomerge.checkpoint import writing
 from evomerge.checkpoint.location import Location
-from evomerge.checkpoint.source import open_sources
+from evomerge.checkpoint.opening import open_sources
 from evomerge.errors import InputError
-from evomerge.merge.description import Blend
 from evomerge.merge.terms import Blended
 
 
@@ -63,14 +63,14 @@ def test_a_checkpoint_saved_without_its_prefix_meets_one_saved_with_it(tmp_path)
     bare = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
     save_file(bare | {"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}, file)
     library = library_of(tmp_path, "b", "a")
-    library.add(Blend(name="mean", method="linear", normalize=True, weights={"a": 1, "b": 1}))
+    library.add(blend_of("linear", {"a": 1, "b": 1}))
     for target, other in zip(first.parameters(), second.parameters(), strict=True):
         target.add_(other).div_(2)
     assert_same_weights(tiny.load(write(library, tmp_path / "out")), first)
 
 
 def test_only_changed_and_unfrozen_tensors_are_merged(planted):
-    blend = Blend(name="x", method="ties", base="base", weights={"a": 1, "b": 1}, freeze=("layers.1.", "self_*proj"))
+    blend = blend_of("ties", {"a": 1, "b": 1}, freeze=("layers.1.", "self_*proj"))
     model = library_of(planted, "base", "a", "b").resolve(blend)
     merged = [key for key, term in model.items() if isinstance(term, Blended)]
     assert {key.layer for key in merged} == {0, 2}
@@ -97,3 +97,87 @@ def test_damaged_and_quantised_checkpoints_are_named(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"bits": 4}}))
     with pytest.raises(InputError, match="unquantised"):
         library_of(tmp_path, "quantised")
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize("form", ["single", "shards", "before torch 1.6"])
+def test_pickled_weights(tmp_path, form):
+    model = tiny.make_model(tie_word_embeddings=True)
+    folder, tensors = tiny.save(model, tmp_path / "a"), dict(model.state_dict())
+    (folder / "model.safetensors").unlink()
+    files = {
+        name: f"pytorch_model-{len(name) % 2}.bin" if form == "shards" else "pytorch_model.bin" for name in tensors
+    }
+    for file in set(files.values()):
+        own = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(own, folder / file, _use_new_zipfile_serialization=form != "before torch 1.6")
+    if form == "shards":
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_same_weights(tiny.load(write(library_of(tmp_path, "a"), tmp_path / "out")), model)
+
+
+def test_a_pickle_runs_no_code_and_a_cut_off_one_is_named(tmp_path):
+    file = tiny.save(tiny.make_model(), tmp_path / "a") / "pytorch_model.bin"
+    (tmp_path / "a" / "model.safetensors").unlink()
+    torch.save({"weight": Payload(tmp_path / "ran")}, file)
+    with pytest.raises(InputError, match="could run code"):
+        library_of(tmp_path, "a")
+    assert not (tmp_path / "ran").exists()
+    torch.save(tiny.make_model().state_dict(), file)
+    file.write_bytes(file.read_bytes()[:-1000])
+    with pytest.raises(InputError, match="cut off"):
+        library_of(tmp_path, "a")
+
+
+def test_mixed_dtypes_meet_in_float32_and_the_same_model_may_come_twice(tmp_path):
+    first, second = tiny.make_model().to(torch.bfloat16), tiny.make_model(seed=1).to(torch.float16)
+    tiny.save(first, tmp_path / "a")
+    tiny.save(second, tmp_path / "b")
+    (tmp_path / "again").symlink_to(tmp_path / "b")
+    library = library_of(tmp_path, "a", "b", "again")
+    library.add(blend_of("linear", {"a": 2, "b": 1, "again": 1}))
+    expected = (2 * first.lm_head.weight.float() + second.lm_head.weight + second.lm_head.weight) / 4
+    assert torch.equal(tiny.load(write(library, tmp_path / "out")).lm_head.weight, expected.to(torch.bfloat16))
+
+
+def test_a_checkpoint_without_a_tokenizer_has_its_bases(planted):
+    for file in (planted / "a").glob("tokenizer*"):
+        file.unlink()
+    written = write(library_of(planted, "base", "a", like="a"), planted / "out")
+    assert (written / "tokenizer.json").read_bytes() == (planted / "base" / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("saved", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"], "new tokens"])
+def test_an_adapter_with_embeddings_on_a_tied_base_behaves_as_in_peft(tmp_path, saved):
+    base, tokenizer = tiny.load(tiny.save(tiny.make_model("qwen3"), tmp_path / "base")), tiny.make_tokenizer()
+    if saved == "new tokens":
+        base.resize_token_embeddings(len(tokenizer) + tokenizer.add_tokens(["<x>"]), mean_resizing=False)
+    settings = {"modules_to_save": saved} if isinstance(saved, list) else {}
+    adapted = get_peft_model(base, LoraConfig(target_modules=["q_proj"], **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=not settings)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    written, tokens = (
+        write(library_of(tmp_path, "base", "adapter", like="adapter"), tmp_path / "out"),
+        torch.arange(len(tokenizer))[None],
+    )
+    torch.testing.assert_close(tiny.load(written)(tokens).logits, adapted(tokens).logits, rtol=0, atol=1e-4)
+
+
+def test_a_gated_model_says_how_to_get_access(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(InputError, match=r"accept its terms.*hf auth login"):
+        open_sources({"a": Location(hub="someone/gated")})

@@ -4,10 +4,22 @@ import copy
 import json
 import random
 
+import numpy as np
 import torch
 import yaml
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    CLIPImageProcessorPil,
+    CLIPVisionConfig,
+    LlavaNextImageProcessorPil,
+    LlavaNextProcessor,
+    LlavaProcessor,
+    PreTrainedTokenizerFast,
+)
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 SIZES = {
@@ -18,6 +30,11 @@ SIZES = {
     "max_position_embeddings": 96,
 }
 WINDOWED = {"sliding_window": 6, "head_dim": 8}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+VISION |= {"image_size": 8, "patch_size": 4}
+SEEING_TEMPLATE = (
+    "{% for turn in messages %}Q:{% for part in turn.content %}{{ part.text or '<image>' }}{% endfor %}{% endfor %}A:"
+)
 FAMILIES = {
     "llama": SIZES,
     "mistral": SIZES | WINDOWED,
@@ -68,6 +85,49 @@ def save(model, folder, adds_bos=False, **options):
     model.save_pretrained(folder, **options)
     make_tokenizer(adds_bos).save_pretrained(folder)
     return folder
+
+
+def save_with_tokens(model, folder, tokens, padding=0):
+    """With these tokens added, each with rows of its own, and further rows that no token has."""
+    model, tokenizer = copy.deepcopy(model), make_tokenizer()
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    torch.manual_seed(len(tokens))
+    model.resize_token_embeddings(len(tokenizer) + padding, mean_resizing=False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_seeing(language_model, folder, family="llava"):
+    """A vision-language model around a copy of this one, with a token for images."""
+    tokenizer, vision = make_tokenizer(), CLIPVisionConfig(**VISION)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.pad_token, language_model = tokenizer.eos_token, copy.deepcopy(language_model)
+    language_model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tiles = {"image_grid_pinpoints": [[8, 8], [8, 16]]} if family == "llava_next" else {}
+    config = AutoConfig.for_model(
+        family, vision_config=vision, text_config=language_model.config, image_token_index=len(tokenizer) - 1, **tiles
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(language_model.model.state_dict())
+    model.lm_head.load_state_dict(language_model.lm_head.state_dict())
+    model.save_pretrained(folder)
+    kind, pictures = (
+        (LlavaNextProcessor, LlavaNextImageProcessorPil) if tiles else (LlavaProcessor, CLIPImageProcessorPil)
+    )
+    kind(
+        pictures(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8}, **tiles), tokenizer, patch_size=4,
+        vision_feature_select_strategy="default", num_additional_image_tokens=1, chat_template=SEEING_TEMPLATE,
+    ).save_pretrained(folder)  # fmt: skip
+    return folder
+
+
+def write_pictures(folder, count):
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    return [folder / f"{number}.png" for number in range(count)]
 
 
 def load(folder):

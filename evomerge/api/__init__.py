@@ -1,1 +1,1 @@
-"""The commands as functions. Each has its own module, so that `apply` need not import what only a search uses."""
+"""The parts below, put together for each command. Each has its own module, so that none imports more than it uses."""

@@ -5,16 +5,18 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from evomerge.api.applying import read_merge
+from evomerge.api.applying import open_merge
 from evomerge.api.options import Options
-from evomerge.api.preparing import plan_for, start_engine, task_loader
-from evomerge.checkpoint.compatibility import load_tokenizer
-from evomerge.checkpoint.location import Location
+from evomerge.api.preparing import answer_lengths, task_loader
+from evomerge.checkpoint.location import Location, matching
+from evomerge.engine.engine import start_engine
 from evomerge.engine.journal import Journal
+from evomerge.engine.memory import plan_memory
 from evomerge.errors import InputError
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Sample
 from evomerge.memo import Memo
+from evomerge.merge.devices import choose_device
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
 
@@ -38,17 +40,19 @@ def evaluate(
 
 def _open(model: str, recipe: Recipe) -> Library:
     path = Path(model)
-    if path.suffix in (".yaml", ".yml") or path.is_file() or (path / "merge.yaml").is_file():
-        return Library.of_merge(read_merge(path))
+    is_run_folder = (path / "merge.yaml").is_file() and not matching(path, ("*config.json",))
+    if path.suffix in (".yaml", ".yml") or path.is_file() or is_run_folder:
+        return open_merge(path, {})
     if model in recipe.locations and not path.exists():
         return Library.of_checkpoint(recipe.locations[model], recipe.base)
     return Library.of_checkpoint(Location.parse(model, Path()), recipe.base)
 
 
 def _score(library: Library, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
-    tokenizer = load_tokenizer(library.template)
+    tokenizer = library.template.tokenizer()
     tasks = task_loader(recipe, library, tokenizer, options).load(recipe.fitness)
-    engine = start_engine(library, tokenizer, plan_for(library, tasks, options), options, compiled=False)
-    engine.store.prefer([])  # each tensor is needed only once
+    plan = plan_memory(library, choose_device(options.device), options.max_memory, answer_lengths(tasks))
+    engine = start_engine(library, tokenizer, plan, is_limited=bool(options.max_memory), may_compile=False)
+    engine.prefer([])  # each tensor is needed only once
     samples = [Sample(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
-    return Evaluator(Journal(engine, Memo())).recall([library.result], samples)[0].scores
+    return Evaluator(Journal(engine, Memo(), shares_work=False)).recall([library.result], samples)[0].scores

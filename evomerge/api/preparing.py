@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from evomerge.api.options import Options
-from evomerge.checkpoint.compatibility import check_settings, check_vocabularies, load_tokenizer
+from evomerge.checkpoint.compatibility import check_settings
 from evomerge.checkpoint.layer_config import stock_config
-from evomerge.checkpoint.source import open_sources
-from evomerge.engine.engine import Engine
-from evomerge.engine.memory import MemoryPlan, plan_memory
+from evomerge.checkpoint.opening import open_sources
+from evomerge.checkpoint.output import Output
+from evomerge.checkpoint.source import Source
 from evomerge.engine.requests import Generate
-from evomerge.evolve.pipeline import Agenda, check_agenda
+from evomerge.errors import Faults, blaming
+from evomerge.evolve.documents import divide
+from evomerge.evolve.pipeline import Agenda, check_stages
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.loading import TaskLoader
 from evomerge.fitness.task import Task
-from evomerge.merge.devices import choose_device, enforce_limit
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
 
@@ -27,63 +28,67 @@ class Prepared:
     library: Library
     tokenizer: Any
     agenda: Agenda
-    plan: MemoryPlan
 
 
 def prepare(recipe: Recipe, options: Options) -> Prepared:
-    choose_device(options.device)
-    sources = open_sources(recipe.locations, recipe.base)
-    like = recipe.output.like or max(recipe.models, key=lambda name: sources[name].has_chat_template)
-    library = Library(sources, like, recipe.output.dtype)
-    if recipe.output.like is None:
-        check_settings({name: library.sources[name] for name in recipe.models})
-    check_vocabularies(library.sources)
-    tokenizer = load_tokenizer(library.template)
-    loader = task_loader(recipe, library, tokenizer, options)
-    tasks, stages = loader.load(recipe.fitness), recipe.filled_stages()
-    stage_tasks = {
-        stage.name: loader.load_for_stage(stage.fitness, recipe.fitness.task_path) if stage.fitness else tasks
-        for stage in stages
-    }
-    agenda = Agenda(stages, tasks, stage_tasks, recipe.minutes, is_default=recipe.stages is None)
-    check_agenda(agenda, library, recipe.base_name)
-    return Prepared(library, tokenizer, agenda, plan_for(library, agenda.every_task, options))
+    """After a fault, it goes on with what is left, so that all are reported at once."""
+    faults, stages = Faults(), recipe.filled_stages()
+    library = _library(recipe, faults)
+    tokenizer = None
+    with faults.at("models", library.like), blaming(f"model '{library.like}'"):
+        tokenizer = library.template.tokenizer()
+    if tokenizer is None:
+        faults.raise_any()
+    check_stages(stages, library, faults)
+    loader, tasks, stage_tasks = task_loader(recipe, library, tokenizer, options), [], {}
+    with faults.at("fitness"):
+        tasks = loader.load(recipe.fitness)
+    for index, stage in enumerate(stages):
+        with faults.at("stages", index):
+            own = stage.fitness and loader.load_for_stage(stage.fitness, recipe.fitness.task_path, index)
+            stage_tasks[stage.name] = own or tasks
+            divide(stage, stage_tasks[stage.name])
+    faults.raise_any()
+    return Prepared(library, tokenizer, Agenda(stages, tasks, stage_tasks, recipe.minutes, recipe.stages is None))
+
+
+def _library(recipe: Recipe, faults: Faults) -> Library:
+    sources = open_sources(recipe.locations, recipe.base, faults)
+    if recipe.base and not recipe.models.get("base"):
+        faults.found[:] = [f._replace(place=("base",)) if f.place == ("models", "base") else f for f in faults.found]
+    if not sources:
+        faults.raise_any()
+    models = {name: sources[name] for name in recipe.models if name in sources} or sources
+    like = max(models, key=lambda name: _claim(models[name]))
+    if len(sources) == len(recipe.locations):
+        with faults.at("models"):
+            if recipe.output.like is None:
+                check_settings(models)
+        with faults.at("output" if recipe.output != Output() else "models"):
+            return Library(
+                sources, recipe.output.model_copy(update={"like": recipe.output.like or like}), recipe.base_name
+            )
+    return Library({like: sources[like]}, Output())  # enough to check the tasks with
+
+
+def _claim(source: Source) -> tuple[bool, bool]:
+    """To be the one that the result is like."""
+    return source.host is not None, source.companions.chat_template is not None
 
 
 def task_loader(recipe: Recipe, library: Library, tokenizer: Any, options: Options) -> TaskLoader:
-    return TaskLoader(Encoder(tokenizer, stock_config(library.config)), recipe.seed, options.allow_code_execution)
+    encoder = Encoder(tokenizer, stock_config(library.config), sees=library.template.host is not None)
+    return TaskLoader(encoder, recipe.seed, options.allow_code_execution)
 
 
-def plan_for(library: Library, tasks: Iterable[Task], options: Options) -> MemoryPlan:
-    lengths = [
+def answer_lengths(tasks: Iterable[Task]) -> list[int]:
+    """The most tokens, prompt included, of the generation requests of one candidate."""
+    return [
         len(request.prompt) + request.max_tokens
         for task in tasks
-        for document in max(task.documents, task.holdout, key=len)[:_DOCUMENTS_MEASURED]
+        for document in max(task.documents, task.holdout, key=len)[: 1 if task.has_images else _DOCUMENTS_MEASURED]
         if document.instances[0].request_type == "generate_until"
         for requests in document.requests()
         for request in requests
         if isinstance(request, Generate)
     ]
-    return plan_memory(library, choose_device(options.device), options.max_memory, lengths)
-
-
-def own_encoders(prepared: Prepared, names: Iterable[str]) -> dict[str, Encoder | None]:
-    """For each source that chats in a template other than the result's, an encoder with that template."""
-    library, encoders = prepared.library, dict[str, Encoder | None].fromkeys(names)
-    if any(task.settings.uses_chat for task in prepared.agenda.every_task):
-        for name in encoders:
-            source = library.sources[name]
-            if (
-                source.has_chat_template
-                and (own := load_tokenizer(source)).chat_template != prepared.tokenizer.chat_template
-            ):
-                configured = source.generation_config().get("eos_token_id") or []
-                ends = [own.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-                encoders[name] = Encoder(own, stock_config(library.config), ends)
-    return encoders
-
-
-def start_engine(library: Library, tokenizer: Any, plan: MemoryPlan, options: Options, compiled: bool) -> Engine:
-    if options.max_memory:
-        enforce_limit(plan.device, plan.total)
-    return Engine(library, tokenizer, plan, compiled)

@@ -1,87 +1,99 @@
-"""Running a search, and checking a recipe without running it."""
+"""Running a search."""
 
-import logging
+import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
-import yaml
 
+from evomerge.api.baselines import baseline
+from evomerge.api.chronicle import Chronicle
 from evomerge.api.options import Options
-from evomerge.api.preparing import Prepared, own_encoders, prepare, start_engine
+from evomerge.api.preparing import Prepared, prepare
+from evomerge.api.results import Generation, Run
+from evomerge.api.staffing import check_options, staffed
 from evomerge.checkpoint.writing import check_disk_space
+from evomerge.engine.engine import Engine
 from evomerge.engine.journal import Journal
-from evomerge.errors import blaming
 from evomerge.evolve.forecast import Forecast
-from evomerge.evolve.pipeline import planned_work, run_search
-from evomerge.evolve.run_folder import RunFolder, to_json
+from evomerge.evolve.history import to_json
+from evomerge.evolve.pipeline import Agenda, planned_work, run_search
+from evomerge.evolve.run_folder import RunFolder
 from evomerge.evolve.workbench import Progress, Workbench
 from evomerge.fitness.evaluator import Evaluator
-from evomerge.merge.export import export
+from evomerge.merge.builder import Builder
+from evomerge.merge.export import bytes_needed, export
 from evomerge.merge.library import Library
 from evomerge.recipe.recipe import Recipe
-from evomerge.report.progress import Meter
+from evomerge.report.card import papers
+from evomerge.report.page import PAGE, write_page
 from evomerge.report.summary import front_file, summarise
-
-log = logging.getLogger(__name__)
-
-_PARAMETERS_WORTH_COMPILING = 10**9
+from evomerge.settings.reading import Reading
 
 
-def search(recipe: Recipe, out: Path, options: Options, progress: Progress | None = None) -> dict[str, Any]:
-    """Writes the run folder, and returns what `result.json` holds."""
-    began, folder, progress = time.monotonic(), RunFolder(out), progress or Meter()
+def search(
+    reading: Reading[Recipe],
+    out: Path,
+    options: Options,
+    progress: Progress,
+    on_generation: Callable[[Generation], object] | None,
+) -> Run:
+    began, recipe, folder = time.monotonic(), reading.sound(), RunFolder(out)
+    check_options(options)
     folder.check(recipe.filled())
     progress.begin("reading the models and tasks")
-    prepared = prepare(recipe, options)
-    library, plan, agenda = prepared.library, prepared.plan, prepared.agenda
-    check_disk_space(out, _model_bytes(library))
-    log.info("%s", plan.describe())
-    compiled = plan.device.type == "cuda" and library.result.size >= _PARAMETERS_WORTH_COMPILING
-    engine = start_engine(library, prepared.tokenizer, plan, options, compiled)
+    with reading.checking_further():
+        prepared = prepare(recipe, options)
+    library, agenda = prepared.library, prepared.agenda
+    check_disk_space(out, disk_needed(library, agenda))
+    baselines = {name: baseline(prepared, name) for name in recipe.models}
 
     with folder.claimed(recipe.filled(), _pins(prepared)) as memo:
-        forecast = Forecast(planned_work(agenda, len(recipe.models), plan.device.type), began)
-        evaluator, sources = Evaluator(Journal(engine, memo)), own_encoders(prepared, recipe.models)
-        bench = Workbench(library, evaluator, sources, recipe.base_name, recipe.seed, progress, forecast, folder)
-        findings = run_search(bench, agenda)
+        write_page(out)
+        with staffed(prepared, options) as crew:
+            forecast = Forecast(planned_work(agenda, len(recipe.models), crew.plan.device.type), began)
+            evaluator, chronicle = Evaluator(Journal(crew, memo)), Chronicle(folder, on_generation)
+            findings = run_search(
+                Workbench(library, evaluator, baselines, recipe.seed, progress, forecast, chronicle), agenda
+            )
         progress.begin("writing the model")
-        with blaming(f"cannot write to {out}", OSError):
-            folder.write("merge.yaml", library.describe().to_yaml())
-            for stage, front in findings.fronts.items():
-                for place, merge in enumerate(front):
-                    folder.write(front_file(stage, place), merge.to_yaml())
-            summary = summarise(findings, time.monotonic() - began)
-            folder.write("result.json", to_json(summary, indent=2) + "\n")
-            folder.replace_model(lambda path: export(library, engine.store, path))
-    return summary
+        device = crew.plan.device if torch.cuda.is_available() else torch.device("cpu")
+        builder = crew.store if isinstance(crew, Engine) else Builder(device, library.dtype)
+        result = to_json(summarise(findings, agenda, time.monotonic() - began), indent=2) + "\n"
+        files, summary = {"merge.yaml": library.describe().to_yaml(), "result.json": result}, json.loads(result)
+        for stage, front in findings.fronts.items():
+            files |= {front_file(stage, place): merge.to_yaml() for place, merge in enumerate(front)}
+        folder.finish(files, lambda path: export(library, builder, path, papers(library, summary)))
+        write_page(out)
+    scores = summary["holdout"]["winner"]["scores"] if summary["holdout"] else {}
+    return Run(
+        out, folder.model, out / "merge.yaml", out / PAGE, summary["verdict"], summary["summary"], scores, summary
+    )
 
 
-def check(recipe: Recipe, options: Options) -> str:
-    """The recipe with its defaults filled in, and in comments what it needs."""
-    prepared = prepare(recipe, options)
-    notes = [
-        f"{task.name}: {task.metric} ({'higher' if task.sign > 0 else 'lower'} is better), "
-        f"{len(task.documents)} documents to search on and {len(task.holdout)} held out."
-        for task in prepared.agenda.tasks
-    ]
-    notes += [prepared.plan.describe(), f"Disk for the result: {_model_bytes(prepared.library) / 1e9:.2f} GB."]
-    notes.append(f"The result takes its config and tokenizer from '{prepared.library.output.like}'.")
-    filled = yaml.safe_dump(recipe.filled(), sort_keys=False, allow_unicode=True)
-    return filled + "".join(f"# {line}\n" for note in notes for line in note.splitlines())
+def disk_needed(library: Library, agenda: Agenda) -> int:
+    """For the deepest result that the stages allow."""
+    depths = {name: len(model.layers) for name, model in library.models.items()}
+    for stage in agenda.stages:
+        inputs = [depths[name] for name in stage.models or []]
+        longest = sum(inputs) * stage.repeats if stage.order == "stacked" else 2 * max(inputs)
+        depths[stage.name] = max(*inputs, min(longest, stage.max_layers or longest) * (stage.space == "data_flow"))
+    return bytes_needed(library, depths[agenda.stages[-1].name])
 
 
 def _pins(prepared: Prepared) -> dict[str, Any]:
-    sources = prepared.library.sources
+    locations = prepared.library.locations
     contents = {task.name: sorted(d.ties for d in task.documents + task.holdout) for task in prepared.agenda.every_task}
     return {
-        "models": {
-            name: source.location.model_dump(mode="json", exclude_none=True) for name, source in sources.items()
-        },
+        "models": {name: location.model_dump(mode="json", exclude_none=True) for name, location in locations.items()},
         "tasks": {name: xxhash.xxh3_128_hexdigest(repr(ties).encode()) for name, ties in contents.items()},
+        "prompts": {task.name: _first_prompt(task) for task in prepared.agenda.every_task},
     }
 
 
-def _model_bytes(library: Library) -> int:
-    return max(model.size for model in library.models.values()) * library.dtype.itemsize
+def _first_prompt(task: Any) -> str:
+    """It stands for the task's template."""
+    return xxhash.xxh3_64_hexdigest(task.documents[0].prompt.encode(errors="replace"))

@@ -2,12 +2,11 @@
 
 import math
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from evomerge.checkpoint.tensors import Key, Naming, Stored, list_tensors
+from evomerge.checkpoint.tensors import HEAD, Key, Naming, Stored, is_head, same_values
 from evomerge.errors import InputError
 
 _UNSUPPORTED = ("layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora", "lora_bias")
@@ -46,12 +45,16 @@ class Adapted(NamedTuple):
         return weight
 
 
-def overlay(folder: Path, config: dict[str, Any], base: dict[Key, Stored]) -> dict[Key, Stored | Adapted]:
-    """The base's tensors with the adapter in `folder` applied."""
+def overlay(
+    saved: dict[str, Stored], config: dict[str, Any], base: dict[Key, Stored], embedding: Key | None
+) -> dict[Key, Stored | Adapted]:
+    """The base's tensors with the adapter's applied."""
     _check_supported(config)
-    saved = list_tensors(folder / "adapter_model.safetensors")
-    saved = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): t for name, t in saved.items()}
-    naming = Naming(saved)
+    saved = {name.replace(".base_layer.", "."): tensor for name, tensor in saved.items()}
+    naming = Naming([*saved, *([] if any(re.search(r"\.\d+\.", name) for name in saved) else ["model.layers.0."])])
+    # PEFT runs a tied head and its embedding as two modules, and an adapter may change either alone.
+    is_tied = embedding is not None and not any(map(is_head, base))
+    base = base | {HEAD: base[embedding]} if embedding and is_tied else base
     replaced, modules = dict(base), dict[str, dict[str, Stored]]()
     for name, tensor in saved.items():
         if match := re.fullmatch(rf"(.+)\.({'|'.join(_PARTS)})", name):
@@ -73,6 +76,11 @@ def overlay(folder: Path, config: dict[str, Any], base: dict[Key, Stored]) -> di
             raise InputError(f"the adapter's {module} has shape {shape}, but the base's has {replaced[key].shape}")
         scale = _scale(config, module, rank=down.shape[0])
         tensors[key] = Adapted(replaced[key], down, up, parts.get("magnitude"), scale, transposed)
+    if embedding and is_tied:
+        head, rows = tensors[HEAD], tensors[embedding]
+        is_alike = isinstance(head, Stored) and isinstance(rows, Stored) and same_values(head, rows)
+        if is_alike or head.shape != rows.shape or config.get("ensure_weight_tying"):
+            del tensors[HEAD]
     return tensors
 
 

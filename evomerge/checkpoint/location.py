@@ -1,29 +1,24 @@
 """Where a source lies, pinned so that it can be found again unchanged."""
 
 import os
+import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import xxhash
 from pydantic import model_validator
 
+from evomerge.checkpoint.companions import COMPANION_FILES
 from evomerge.errors import InputError
-from evomerge.settings import LocalPath, Settings
+from evomerge.settings.base import LocalPath, Settings
 
-WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "adapter_model.safetensors")
-CONFIG_FILES = ("config.json", "adapter_config.json", "model.safetensors.index.json")
-COMPANION_FILES = (
-    "tokenizer*",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "generation_config.json",
-)
+_SAFE_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "adapter_model.safetensors")
+_PICKLED_WEIGHTS = ("pytorch_model.bin*", "pytorch_model-*.bin", "adapter_model.bin")
+_CONFIGS, _CARD = ("config.json", "adapter_config.json"), "README.md"
+_SETTINGS = (*_CONFIGS, *COMPANION_FILES)
 _HASH_PIECE, _READ_SIZE = 256 << 20, 1 << 20
 
 
@@ -52,17 +47,42 @@ class Location(Settings):
     def __str__(self) -> str:
         return self.hub or str(self.path)
 
+    def as_written(self) -> str | dict[str, Any]:
+        """As a recipe would give it."""
+        named = f"{self}@{self.revision}" if self.revision else str(self)
+        return {"adapter": named, "base": self.base.as_written()} if self.base else named
+
     def fetch(self) -> tuple[Path, "Location"]:
         """The folder that holds the files, and this location pinned to them."""
         if self.path is None:
-            folder = _download(str(self.hub), self.revision)
+            folder = _download(str(self.hub), self.revision, (*_SAFE_WEIGHTS, *_SETTINGS, _CARD))
+            if not matching(folder, _SAFE_WEIGHTS):
+                _download(str(self.hub), folder.name, _PICKLED_WEIGHTS)
             return folder, self.model_copy(update={"revision": folder.name})
-        if not self.path.is_dir():
-            raise InputError(f"there is no folder {self.path}")
-        fingerprint = fingerprint_files(matching(self.path, WEIGHT_FILES + CONFIG_FILES))
+        self.fetch_papers()
+        weights = matching(self.path, _SAFE_WEIGHTS) or matching(self.path, _PICKLED_WEIGHTS)
+        fingerprint = fingerprint_files(weights + matching(self.path, _SETTINGS))
         if self.fingerprint not in (None, fingerprint):
             raise InputError(f"the files in {self.path} are not the ones that this merge was made from")
         return self.path, self.model_copy(update={"fingerprint": fingerprint})
+
+    def fetch_papers(self) -> Path:
+        """A folder that holds at least the card and the configs."""
+        if self.path is not None and not self.path.is_dir():
+            raise InputError(f"there is no folder {self.path}")
+        return self.path or _download(str(self.hub), self.revision, (*_CONFIGS, _CARD))
+
+
+def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> list[str]:
+    """A name for each, from the end of its id or path."""
+    names, used = [], set(taken)
+    for location in locations:
+        stem = re.sub(r"[^\w.-]", "_", Path(str(location)).name) or "model"
+        names.append(
+            next(name for name in (stem, *(f"{stem}-{n}" for n in range(2, len(used) + 3))) if name not in used)
+        )
+        used.add(names[-1])
+    return names
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -70,7 +90,12 @@ def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def fingerprint_files(files: list[Path]) -> str:
-    pieces = [(file, start) for file in files for start in range(0, file.stat().st_size, _HASH_PIECE)]
+    return _fingerprint(tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files))
+
+
+@lru_cache(maxsize=64)
+def _fingerprint(files: tuple[tuple[Path, int, int], ...]) -> str:
+    pieces = [(file, start) for file, size, _ in files for start in range(0, size, _HASH_PIECE)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return "xxh3:" + xxhash.xxh3_128_hexdigest(b"".join(pool.map(lambda piece: _hash_piece(*piece), pieces)))
 
@@ -84,12 +109,11 @@ def _hash_piece(path: Path, start: int) -> bytes:
     return digest.digest()
 
 
-def _download(repository: str, revision: str | None) -> Path:
+def _download(repository: str, revision: str | None, wanted: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    wanted = list(WEIGHT_FILES + CONFIG_FILES + COMPANION_FILES)
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*wanted], ignore_patterns="*/*"))
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:

@@ -1,9 +1,12 @@
 """Tensors on disk, and their names in a form that all sources share."""
 
 import json
+import pickle
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +17,8 @@ from evomerge.errors import InputError, blaming
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 # Old releases of transformers saved these constants beside the weights.
-_CONSTANTS = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
+_CONSTANTS = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
+_HEAD = re.compile(r"(lm_head|embed_out)\.\w+$")
 
 
 class Stored(NamedTuple):
@@ -25,6 +29,8 @@ class Stored(NamedTuple):
 
     def read(self) -> torch.Tensor:
         """Memory-mapped for as long as the tensor lives."""
+        if self.file.endswith(".bin"):
+            return _unpickle(self.file)[self.name].detach().contiguous()
         with safe_open(self.file, "pt") as file:
             return file.get_tensor(self.name)
 
@@ -37,6 +43,18 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+
+HEAD = Key(None, "lm_head.weight")
+
+
+def is_head(key: Key) -> bool:
+    return key.layer is None and bool(_HEAD.match(key.role))
+
+
+def is_before_the_layers(role: str) -> bool:
+    """Of a tensor in no layer."""
+    return bool(re.search(r"embed(?!_out)|wte|wpe", role))
 
 
 class Naming:
@@ -55,10 +73,15 @@ class Naming:
         if name.startswith(self.stack):
             layer, role = name.removeprefix(self.stack).split(".", 1)
             return Key(int(layer), role)
-        return Key(None, name.removeprefix(self._root))
+        head = _HEAD.search(name)
+        return Key(None, head[0] if head else name.removeprefix(self._root))
 
     def name(self, key: Key) -> str:
-        return self._outside_layers[key.role] if key.layer is None else f"{self.stack}{key.layer}.{key.role}"
+        if key.layer is not None:
+            return f"{self.stack}{key.layer}.{key.role}"
+        # A checkpoint with a tied head has no name for one: it belongs beside the model that holds the layers.
+        beside = self._root.removesuffix("model.") if self._root.endswith(".model.") else ""
+        return self._outside_layers.get(key.role, beside + key.role)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,30 +89,58 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
-    tensors = {}
-    with blaming(f"{path} is missing, cut off or damaged", OSError, SafetensorError), safe_open(path, "pt") as file:
-        views = {name: file.get_slice(name) for name in file.keys() if not _CONSTANTS.search(name)}  # noqa: SIM118
-    for name, view in views.items():
-        if view.get_dtype() not in FLOATS:
-            raise InputError(f"{name} is stored as {view.get_dtype()}; merge the unquantised model instead")
-        tensors[name] = Stored(str(path), name, tuple(view.get_shape()), FLOATS[view.get_dtype()])
+def list_checkpoint(folder: Path, *stems: str) -> dict[str, Stored]:
+    """The tensors in the first of these files, or its shards, that is there."""
+    for name in (stem + suffix for suffix in (".safetensors", ".bin") for stem in stems):
+        if (folder / name).exists():
+            return _list_file(folder / name)
+        if (index := folder / f"{name}.index.json").exists():
+            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            return {name: tensor for shard in shards for name, tensor in _list_file(folder / shard).items()}
+    raise InputError(f"{folder} holds no {stems[0]}.safetensors, no {stems[-1]}.bin and no shards of either")
+
+
+def _list_file(path: Path) -> dict[str, Stored]:
+    damage = f"{path} is missing, cut off or damaged; download or save it again"
+    with blaming(damage, OSError, SafetensorError, RuntimeError, EOFError, ValueError):
+        if path.suffix == ".bin":
+            headers: dict[str, Any] = {name: (t.shape, t.dtype) for name, t in _unpickle(str(path)).items()}
+        else:
+            with safe_open(path, "pt") as file:
+                views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            headers = {name: (v.get_shape(), FLOATS.get(v.get_dtype(), v.get_dtype())) for name, v in views.items()}
+    tensors = {n: Stored(str(path), n, tuple(h[0]), h[1]) for n, h in headers.items() if not _CONSTANTS.search(n)}
+    for tensor in tensors.values():
+        if tensor.dtype not in FLOATS.values():
+            raise InputError(f"{tensor.name} is stored as {tensor.dtype}; merge the unquantised model instead")
     return tensors
 
 
-def list_checkpoint(folder: Path) -> dict[str, Stored]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return list_tensors(single)
-    if not index.exists():
-        raise InputError(f"{folder} holds no model.safetensors and no shards of one")
-    shards = sorted(set(read_json(index)["weight_map"].values()))
-    return {name: tensor for shard in shards for name, tensor in list_tensors(folder / shard).items()}
+def _unpickle(file: str) -> dict[str, torch.Tensor]:
+    """`weights_only` refuses every object but tensors and plain containers, so no code in the file runs."""
+    try:
+        if zipfile.is_zipfile(file):
+            return _only_tensors(torch.load(file, "cpu", weights_only=True, mmap=True))
+        return _unpickle_whole(file, Path(file).stat().st_mtime_ns)
+    except pickle.UnpicklingError as error:
+        raise InputError("it holds more than tensors, and loading it could run code") from error
+
+
+@lru_cache(maxsize=8)
+def _unpickle_whole(file: str, _version: int) -> dict[str, torch.Tensor]:
+    """The format of torch before 1.6 cannot be memory-mapped."""
+    return _only_tensors(torch.load(file, "cpu", weights_only=True))
+
+
+def _only_tensors(loaded: Any) -> dict[str, torch.Tensor]:
+    if not isinstance(loaded, dict) or not all(isinstance(value, torch.Tensor) for value in loaded.values()):
+        raise InputError("it is not a model's tensors by name")
+    return loaded
 
 
 def same_values(first: Stored, second: Stored) -> bool:
-    if first.shape != second.shape:
-        return False
+    if first == second or first.shape != second.shape:
+        return first == second
     a, b = first.read().view(-1), second.read().view(-1)
     # Tensors that differ nearly always do so at once, and then the rest is never read.
     return torch.equal(a[:1024], b[:1024]) and torch.equal(a, b)

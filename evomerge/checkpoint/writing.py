@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from evomerge.checkpoint.tensors import FLOATS
 from evomerge.errors import InputError
 
 SHARD_BYTES = 5 * 10**9
+_OF_THE_SOURCE = ("dtype", "torch_dtype", "_name_or_path", "auto_map")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -25,26 +26,26 @@ def write_checkpoint(
     dtype: torch.dtype,
     compute: Callable[[str], torch.Tensor],
     config: dict[str, Any],
-    companions: list[Path],
+    companions: Mapping[str, bytes],
 ) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     check_disk_space(folder, sum(sizes.values()))
     shards = _split(sizes)
     files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
-    with _appearing_whole(folder) as draft:
+    with appearing_whole(folder) as draft:
         for file, names in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
             _write_shard(draft / file, {name: shapes[name] for name in names}, dtype, compute)
         if len(shards) > 1:
             where = {name: file for file, names in zip(files, shards, strict=True) for name in names}
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-        config = {
-            key: value for key, value in config.items() if key not in ("torch_dtype", "_name_or_path", "auto_map")
-        }
+        config = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE}
         config["dtype"] = str(dtype).removeprefix("torch.")
+        for part in config.keys() & {"text_config", "vision_config"}:
+            config[part] = {key: value for key, value in config[part].items() if key not in _OF_THE_SOURCE}
         (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-        for companion in companions:
-            shutil.copyfile(companion, draft / companion.name)
+        for name, content in companions.items():
+            (draft / name).write_bytes(content)
 
 
 def check_disk_space(folder: Path, needed: int) -> None:
@@ -59,7 +60,7 @@ def check_unused(folder: Path) -> None:
 
 
 @contextmanager
-def _appearing_whole(folder: Path) -> Iterator[Path]:
+def appearing_whole(folder: Path) -> Iterator[Path]:
     check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from evomerge.merge.builder import upload
+from evomerge.merge.devices import upload
 
 
 class Cache:

@@ -3,24 +3,29 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, reduce
+from itertools import chain
 from typing import Any
 
 import torch
 
 from evomerge.engine import stock
 from evomerge.engine.choosing import unsupported_options
+from evomerge.engine.crew import Differentiate, Order
 from evomerge.engine.decoder import Decoder
 from evomerge.engine.generator import Generator
 from evomerge.engine.gradient import Differentiator, Gradient, Objective
 from evomerge.engine.live import LiveWeights, Weights
-from evomerge.engine.memory import GPU_CONTEXT_BYTES, MemoryPlan
-from evomerge.engine.requests import Answers, Generate, Likelihood
+from evomerge.engine.memory import MemoryPlan
+from evomerge.engine.requests import Answers, Batch, Completion, Likelihood
 from evomerge.engine.scoring import Scorer
 from evomerge.engine.selfcheck import find_fault
 from evomerge.engine.stopping import Stopper
 from evomerge.engine.store import Store
+from evomerge.engine.vision import Looking
 from evomerge.errors import InputError
+from evomerge.merge.devices import enforce_limit
 from evomerge.merge.kernels import WORTH_COMPILING
 from evomerge.merge.library import Library
 from evomerge.merge.terms import Model
@@ -28,6 +33,18 @@ from evomerge.merge.terms import Model
 log = logging.getLogger(__name__)
 
 _MEMORY_RETRIES = 8
+_PACKS_KEPT = 4
+_PARAMETERS_WORTH_COMPILING = 10**9
+
+
+def start_engine(
+    library: Library, tokenizer: Any, plan: MemoryPlan, is_limited: bool, may_compile: bool = True
+) -> "Engine":
+    """`is_limited` holds the device to the plan's total."""
+    if is_limited:
+        enforce_limit(plan.device, plan.total)
+    is_worth_it = plan.device.type == "cuda" and library.result.size >= _PARAMETERS_WORTH_COMPILING
+    return Engine(library, tokenizer, plan, compiled=may_compile and is_worth_it)
 
 
 class Engine:
@@ -35,8 +52,9 @@ class Engine:
         self.library = library
         self.store = Store(plan, library.dtype)
         self.store.prefer(library.models.values())
-        self._stopper = Stopper(tokenizer, library.template.generation_config())
-        self._packed: tuple[Sequence[Likelihood], Scorer] | None = None
+        self._stoppers: dict[str | None, Stopper] = {None: Stopper(tokenizer, library.template.generation_config)}
+        self._stopper = self._stoppers[None]
+        self._scorer = lru_cache(_PACKS_KEPT)(lambda pieces: Scorer(pieces, self.plan))
         self._retries = 0
         with torch.no_grad():
             fault = "one candidate does not fit the device" if plan.spread else find_fault(library, plan, self._stopper)
@@ -52,14 +70,18 @@ class Engine:
     def plan(self) -> MemoryPlan:
         return self.store.plan
 
-    def answer(
-        self, models: Sequence[Model], likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
-    ) -> Iterator[Answers]:
+    def prefer(self, inputs: Iterable[Model]) -> None:
+        self.store.prefer(inputs)
+
+    def fulfil(self, orders: Sequence[Order]) -> Iterator[tuple[int, Answers]]:
+        return enumerate(chain.from_iterable(self.answer(models, batch) for models, batch in orders))
+
+    def answer(self, models: Sequence[Model], batch: Batch) -> Iterator[Answers]:
         """Each model's answers in turn. While the caller works on one, the device is busy with the next."""
         done = 0
         while done < len(models):
             try:
-                for answers in self._answer(models[done:], likelihoods, generations):
+                for answers in self._answer(models[done:], batch):
                     done += 1
                     yield answers
             except torch.OutOfMemoryError:
@@ -67,9 +89,9 @@ class Engine:
             if done < len(models):
                 self._free_memory()
 
-    def differentiator(self, steps: int = 1) -> Callable[[Model, Sequence[Likelihood], Objective], Gradient]:
+    def differentiator(self, steps: int = 1) -> Differentiate:
         # Compiled sums round differently, so the choice must not depend on how many steps a resumed run has left.
-        entries = steps * self.library.models[self.library.output.like].size * len(self.library.sources)
+        entries = steps * self.library.models[self.library.like].size * len(self.library.sources)
         differentiate = Differentiator(self._piecemeal, compiled=entries > WORTH_COMPILING[self.plan.device.type])
 
         def gradient(model: Model, requests: Sequence[Likelihood], objective: Objective) -> Gradient:
@@ -84,28 +106,26 @@ class Engine:
 
         return gradient
 
-    def _answer(
-        self, models: Sequence[Model], likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
-    ) -> Iterator[Answers]:
-        options = {request.options for request in generations}
-        if not self.is_fast or any(unsupported_options(self._stopper.generation_config, each) for each in options):
-            return (self._answer_stock(model, likelihoods, generations) for model in models)
-        if self._packed is None or self._packed[0] != likelihoods:
-            plan = self.plan
-            self._packed = (
-                likelihoods,
-                Scorer(likelihoods, plan.pass_tokens, plan.chunk_tokens, plan.logit_rows, plan.device),
-            )
-        scorer = self._packed[1]
+    def _answer(self, models: Sequence[Model], batch: Batch) -> Iterator[Answers]:
+        options = {request.options for request in batch.generations}
+        is_special = any(model.owner for model in models) or any(request.scene for request in batch.generations)
+        if (
+            not self.is_fast
+            or is_special
+            or any(unsupported_options(self._stopper.generation_config, o) for o in options)
+        ):
+            return (self._answer_stock(model, batch) for model in models)
+        scorer = self._scorer(tuple(tuple(piece.likelihoods) for piece in batch.pieces()))
         needs_merging = any(self.store.is_computed(term) for _, term in models[0].items())
-        if self.plan.live and needs_merging:
-            return self._one_by_one(models, scorer, generations)
-        return self._together(models, scorer, generations)
+        return (self._one_by_one if self.plan.live and needs_merging else self._together)(models, scorer, batch)
+
+    def _begin_writing(self, model: Model, batch: Batch) -> Callable[[], list[Completion | None]]:
+        first, *later = (piece.generations for piece in batch.pieces())
+        finish = self._generator.begin(model, first)
+        return lambda: finish() + [text for requests in later for text in self._generator.begin(model, requests)()]
 
     @torch.no_grad()
-    def _one_by_one(
-        self, models: Sequence[Model], scorer: Scorer, generations: Sequence[Generate]
-    ) -> Iterator[Answers]:
+    def _one_by_one(self, models: Sequence[Model], scorer: Scorer, batch: Batch) -> Iterator[Answers]:
         previous = None
         for model in models:
             began = time.perf_counter()
@@ -113,7 +133,7 @@ class Engine:
             self._live.load(model)
             stopwatch.stop()
             launched = scorer.launch(self._live, [model])
-            texts = self._generator.begin(model, generations)
+            texts = self._begin_writing(model, batch)
             if previous:
                 yield previous
             previous = Answers(*scorer.collect(launched, 0), texts(), time.perf_counter() - began, stopwatch.seconds())
@@ -121,7 +141,7 @@ class Engine:
             yield previous
 
     @torch.no_grad()
-    def _together(self, models: Sequence[Model], scorer: Scorer, generations: Sequence[Generate]) -> Iterator[Answers]:
+    def _together(self, models: Sequence[Model], scorer: Scorer, batch: Batch) -> Iterator[Answers]:
         """Layer by layer across the models: each layer is fetched once, and paths that begin alike share that work."""
         each = scorer.largest_pass * self._live.decoder.width * self.plan.dtype.itemsize
         size = max(1, self.plan.states // each - 1) if each else 1
@@ -133,25 +153,29 @@ class Engine:
             share = (time.perf_counter() - began) / len(group)
             for model, scored in zip(group, scores, strict=True):
                 began = time.perf_counter()
-                if generations:
+                if batch.generations:
                     self._live.load(model)
-                texts = self._generator.begin(model, generations)()
+                texts = self._begin_writing(model, batch)()
                 yield Answers(*scored, texts, share + time.perf_counter() - began)
 
     @torch.no_grad()
-    def _answer_stock(
-        self, model: Model, likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
-    ) -> Answers:
-        began, library, plan = time.perf_counter(), self.library, self.plan
+    def _answer_stock(self, model: Model, batch: Batch) -> Answers:
+        began, plan = time.perf_counter(), self.plan
         self._release()
-        model = library.folded(model)
-        home = torch.device("cpu") if plan.spread else plan.device
-        tensors = {library.template.naming.name(key): self.store.tensor(term).to(home) for key, term in model.items()}
-        placement = _spread_placement(plan) if plan.spread else {"device_map": plan.device}
-        loaded = stock.load_stock(library.config_of(model), tensors, plan.dtype, **placement)
-        scored = stock.score(loaded, likelihoods, plan.chunk_tokens // 2)
-        texts = stock.generate(loaded, generations, self._stopper, plan.chunk_tokens // 2)
-        return Answers(*scored, texts, time.perf_counter() - began)
+        form = self.library.form_of(model)
+        if model.owner not in self._stoppers:
+            self._stoppers[model.owner] = Stopper(form.tokenizer(), form.generation_config)
+        spread = plan.device.type == "cuda" and (plan.spread or not plan.live)
+        placement = stock.spread_placement(plan) if spread else {"device_map": plan.device}
+        home = torch.device("cpu") if spread else plan.device
+        terms = dict(self.library.folded(model).items())
+        sees = any(request.scene for request in batch.generations)
+        config, named = (form if sees else form._replace(host=None)).whole(terms)
+        tensors = {name: self.store.tensor(term).to(home) for name, term in named.items()}
+        loaded = stock.load_stock(config, tensors, plan.dtype, **placement)
+        looking = Looking(loaded, form.companions) if sees else None
+        parts = [stock.answer(loaded, piece, self._stoppers[model.owner], plan, looking) for piece in batch.pieces()]
+        return reduce(Answers.followed_by, parts)._replace(seconds=time.perf_counter() - began)
 
     def _release(self) -> None:
         if self.is_fast:
@@ -167,17 +191,9 @@ class Engine:
 
     def _free_memory(self) -> None:
         self._release()
-        self._packed = None
+        self._scorer.cache_clear()
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _spread_placement(plan: MemoryPlan) -> dict[str, Any]:
-    """accelerate fills each GPU to three quarters, which leaves room to work in, and keeps the rest on the host."""
-    free = {index: torch.cuda.mem_get_info(index)[0] - GPU_CONTEXT_BYTES for index in range(torch.cuda.device_count())}
-    if plan.device.type == "cuda":
-        free[plan.device.index] = plan.total
-    return {"device_map": "auto", "max_memory": {**{i: size * 3 // 4 for i, size in free.items()}, "cpu": 1 << 60}}
 
 
 class _Stopwatch:

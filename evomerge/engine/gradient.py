@@ -19,7 +19,7 @@ from evomerge.engine.live import Weights
 from evomerge.engine.requests import Likelihood
 from evomerge.engine.scoring import ScoringPass, read, sort_requests
 from evomerge.merge import kernels
-from evomerge.merge.builder import upload
+from evomerge.merge.devices import upload
 from evomerge.merge.terms import Blended, Layer, Model, Term, Terms
 
 # From each request's log-likelihood to the objective's value, and its slope along each.

@@ -2,50 +2,63 @@
 
 import marshal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from evomerge.checkpoint.tensors import Key
-from evomerge.engine.engine import Engine
+from evomerge.engine.crew import Crew, Differentiate
 from evomerge.engine.gradient import Gradient, Objective
 from evomerge.engine.requests import Answers, Completion, Generate, Likelihood
+from evomerge.engine.sharing import Shares
 from evomerge.memo import Memo
-from evomerge.merge.terms import Blended, Model, Scaled, Term
+from evomerge.merge.codec import Codec
+from evomerge.merge.terms import Model
 
 
 class Journal:
-    def __init__(self, engine: Engine, memo: Memo) -> None:
-        self.engine, self.memo = engine, memo
+    def __init__(self, crew: Crew, memo: Memo, shares_work: bool = True) -> None:
+        """Without `shares_work`, no model's requests are cut into pieces."""
+        self.crew, self.memo, self._shares_work = crew, memo, shares_work
         self.seconds = 0.0  # that the work so far took when it was first done; budgets of time count these
         self.is_replaying = False
-        self._last_entry = time.monotonic()
-        # Stored tensors are known by their place and not by their file, because a cache of hub models may move.
-        sources = (engine.library.models[name] for name in engine.library.sources)
-        self._places = {
-            term: place for place, (_, term) in enumerate(item for model in sources for item in model.items())
-        }
+        self._last_entry, self._codec = time.monotonic(), Codec(crew.library)
 
     def answer(
         self, models: Sequence[Model], likelihoods: Sequence[Likelihood], generations: Sequence[Generate]
     ) -> Iterator[Answers]:
+        """In the order of the models. Answers that arrive out of turn are put on record at once."""
         asked = _digest([tuple(request) for request in (*likelihoods, *generations)])
         keys = [f"answers {self._name(model)} {asked}" for model in models]
         entries = {key: self.memo.get(key) for key in keys}
-        new = {key: model for key, model in zip(keys, models, strict=True) if entries[key] is None}
-        fresh = self.engine.answer(list(new.values()), likelihoods, generations)
+        new = [key for key, entry in entries.items() if entry is None]
+        distinct = dict(zip(keys, models, strict=True))
+        fresh = self._fresh(distinct, new, likelihoods, generations)
         for key in keys:
             self.is_replaying = key not in new
-            if entries[key] is None:
-                sums, greedy, *rest = next(fresh)
-                entries[key] = self._keep(key, [sums.tolist(), greedy.tolist(), *rest])
+            while entries[key] is None:
+                place, (sums, greedy, *rest) = next(fresh)
+                entries[new[place]] = self._keep(new[place], [sums.tolist(), greedy.tolist(), *rest])
             sums, greedy, completions, *times = self._count(entries[key])
             yield Answers(np.array(sums), np.array(greedy, bool), [c and Completion(*c) for c in completions], *times)
 
-    def differentiator(self, steps: int) -> Callable[[Model, Sequence[Likelihood], Objective], Gradient]:
-        differentiate = self.engine.differentiator(steps)
+    def _fresh(
+        self,
+        models: dict[str, Model],
+        new: list[str],
+        likelihoods: Sequence[Likelihood],
+        generations: Sequence[Generate],
+    ) -> Iterator[tuple[int, Answers]]:
+        # Shared out over all the models, so that a resumed search cuts the work as an undisturbed one does.
+        shares = Shares(len(models), likelihoods, generations, self.crew.plan if self._shares_work else None)
+        whole, cut = ([models[key] for key in part if key in new] for part in shares.split(list(models)))
+        for place, answers in self.crew.fulfil([(whole, shares.batch._replace(cuts=())), (cut, shares.batch)]):
+            yield place, shares.as_asked(answers)
+
+    def differentiator(self, steps: int) -> Differentiate:
+        differentiate = self.crew.differentiator(steps)
 
         def gradient(model: Model, requests: Sequence[Likelihood], objective: Objective) -> Gradient:
             # An objective is told from others by its slopes at one point.
@@ -67,24 +80,19 @@ class Journal:
 
     def _keep(self, key: str, content: list[Any]) -> list[Any]:
         entry = [time.monotonic() - self._last_entry, content]
+        self._last_entry = time.monotonic()
         self.memo.put(key, entry)
         return entry
 
     def _count(self, entry: list[Any]) -> list[Any]:
         seconds, content = entry
-        self.seconds, self._last_entry = self.seconds + seconds, time.monotonic()
+        self.seconds += seconds
+        if self.is_replaying:
+            self._last_entry = time.monotonic()
         return list(content)
 
     def _name(self, model: Model) -> str:
-        layers = [(layer.origin, layer.scale) for layer in model.layers]
-        return _digest([layers, [self._plain(term) for _, term in model.items()]])
-
-    def _plain(self, term: Term) -> Any:
-        if isinstance(term, Blended):
-            return term.method, term.normalize, [*map(self._plain, (term.base, *term.inputs))], term[4:]
-        if isinstance(term, Scaled):
-            return self._plain(term.term), term.factor, term.offset
-        return self._places[term]
+        return _digest(self._codec.encode(model))
 
 
 def _digest(value: Any) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.layer_config import stock_config
+from evomerge.checkpoint.rows import Rows
 from evomerge.checkpoint.tensors import Stored
 from evomerge.engine.decoder import key_shape
 from evomerge.engine.packing import BLOCK
@@ -82,6 +83,7 @@ def plan_memory(library: Library, device: torch.device, limit: int | None, answe
     config, model = stock_config(library.config), max(library.models.values(), key=lambda model: model.size)
     terms = {term for source in library.models.values() for _, term in source.items()}
     sources = sum(entries(leaf) * leaf.dtype.itemsize for leaf in {leaf for term in terms for leaf in leaves(term)})
+    sources += sum(entries(term) * library.dtype.itemsize for term in terms if isinstance(term, Rows))
     expansions = sum(entries(term) * library.dtype.itemsize for term in terms if isinstance(term, Adapted))
 
     heads, width = key_shape(config)
@@ -117,7 +119,11 @@ def plan_memory(library: Library, device: torch.device, limit: int | None, answe
 
 def leaves(term: Term) -> Iterator[Stored]:
     """The stored tensors of a source's term."""
-    yield from [term] if isinstance(term, Stored) else (part for part in term if isinstance(part, Stored))
+    if isinstance(term, Stored):
+        yield term
+    else:
+        parts = term.parts if isinstance(term, Rows) else term
+        yield from (leaf for part in parts if isinstance(part, Stored | Adapted) for leaf in leaves(part))
 
 
 def _usable_bytes(device: torch.device, limit: int | None) -> int:

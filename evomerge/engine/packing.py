@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from evomerge.engine.requests import Tokens
-from evomerge.merge.builder import upload
+from evomerge.merge.devices import upload
 
 BLOCK = 64
 KEY_STEP = 16  # lists of keys are padded to this, because a CPU prepares a kernel for each length

@@ -10,9 +10,10 @@ from torch import Tensor
 from evomerge.engine.decoder import Decoder, Parameters
 from evomerge.engine.forward import run_tree
 from evomerge.engine.live import Weights
+from evomerge.engine.memory import MemoryPlan
 from evomerge.engine.packing import Tree, in_passes
 from evomerge.engine.requests import Likelihood
-from evomerge.merge.builder import upload
+from evomerge.merge.devices import upload
 from evomerge.merge.terms import Model
 
 
@@ -71,15 +72,17 @@ def sort_requests(requests: Sequence[Likelihood]) -> list[int]:
 
 
 class Scorer:
-    def __init__(
-        self, requests: Sequence[Likelihood], pass_tokens: int, chunk_tokens: int, logit_rows: int, device: torch.device
-    ) -> None:
-        self._count = len(requests)
-        order = sort_requests(requests)
-        self._passes = [
-            (order[part], ScoringPass([requests[i] for i in order[part]], chunk_tokens, logit_rows, device))
-            for part in in_passes([requests[i].tokens[:-1] for i in order], pass_tokens)
-        ]
+    def __init__(self, pieces: Sequence[Sequence[Likelihood]], plan: MemoryPlan) -> None:
+        """No pass holds requests of two pieces. Answers come in the order of the pieces."""
+        self._count, self._passes = 0, list[tuple[np.ndarray, ScoringPass]]()
+        for requests in pieces:
+            order = sort_requests(requests)
+            for part in in_passes([requests[i].tokens[:-1] for i in order], plan.pass_tokens):
+                scoring = ScoringPass(
+                    [requests[i] for i in order[part]], plan.chunk_tokens, plan.logit_rows, plan.device
+                )
+                self._passes.append((self._count + np.array(order[part]), scoring))
+            self._count += len(requests)
         self.largest_pass = max((scoring.size for _, scoring in self._passes), default=0)
 
     def launch(self, weights: Weights, models: Sequence[Model]) -> list[list[Tensor]]:

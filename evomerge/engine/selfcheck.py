@@ -25,7 +25,7 @@ _WINDOW, _LENGTH, _STEPS = 5, 12, 6
 
 def find_fault(library: Library, plan: MemoryPlan, stopper: Stopper) -> str | None:
     """Compares the two on real weights: the first two layers, and the first of every other kind."""
-    whole = library.models[library.output.like]
+    whole = library.models[library.like]
     kinds: dict[object, Layer] = {layer.origin: layer for layer in whole.layers[:2]}
     for layer in whole.layers:
         if all(layer.traits != chosen.traits for chosen in kinds.values()):
@@ -51,7 +51,7 @@ def find_fault(library: Library, plan: MemoryPlan, stopper: Stopper) -> str | No
         del tensors, reference
         weights = LiveWeights(Decoder(config, naming, plan.device, torch.float32), store)
         weights.load(model)
-        scorer = Scorer(requests, plan.pass_tokens, plan.chunk_tokens, plan.logit_rows, plan.device)
+        scorer = Scorer([requests], plan)
         found, _ = scorer.collect(scorer.launch(weights, [model]), 0)
         if Generator(weights, stopper).begin(model, prompts)() != expected_texts:
             return "it does not generate the stock model's text"

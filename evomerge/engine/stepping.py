@@ -14,7 +14,7 @@ from evomerge.engine.attention import Attention
 from evomerge.engine.choosing import Chooser
 from evomerge.engine.decoder import BoundLayer, Decoder, Parameters
 from evomerge.engine.packing import KEY_STEP, View
-from evomerge.merge.builder import upload
+from evomerge.merge.devices import upload
 
 log = logging.getLogger(__name__)
 

@@ -7,26 +7,49 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationConfig
 
 from evomerge.checkpoint.layer_config import stock_config
-from evomerge.engine.requests import Completion, Generate, Likelihood, Tokens
+from evomerge.engine.memory import GPU_CONTEXT_BYTES, MemoryPlan
+from evomerge.engine.requests import Answers, Batch, Completion, Generate, Likelihood, Tokens
 from evomerge.engine.stopping import Stopper
+from evomerge.engine.vision import Looking
 from evomerge.errors import InputError
+
+
+def model_class(config: Any) -> Any:
+    for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in mapping and (mapping is MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "text_config")):
+            return mapping[type(config)]
+    raise InputError(f"a {config.model_type} model is not a causal language model")
 
 
 def load_stock(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, **placement: Any) -> Any:
     stock = stock_config(config)
-    if type(stock) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"a {stock.model_type} model is not a causal language model")
     if getattr(stock, "attn_logit_softcapping", None):
         placement["attn_implementation"] = "eager"  # SDPA cannot cap
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock)].from_pretrained(
+    model, report = model_class(stock).from_pretrained(
         None, config=stock, state_dict=tensors, dtype=dtype, output_loading_info=True, **placement
     )
     if report["missing_keys"]:
         raise InputError(f"the checkpoints lack {min(report['missing_keys'])}, which a {stock.model_type} model needs")
     return model
+
+
+def spread_placement(plan: MemoryPlan) -> dict[str, Any]:
+    """accelerate fills each GPU to three quarters, which leaves room to work in, and keeps the rest on the host."""
+    free = {index: torch.cuda.mem_get_info(index)[0] - GPU_CONTEXT_BYTES for index in range(torch.cuda.device_count())}
+    free[plan.device.index] = plan.total - torch.cuda.memory_allocated(plan.device)
+    limits = {index: size * 3 // 4 for index, size in free.items() if plan.spread or index == plan.device.index}
+    return {"device_map": "auto", "max_memory": {**limits, "cpu": 1 << 60}}
+
+
+def answer(model: Any, batch: Batch, stopper: Stopper, plan: MemoryPlan, looking: Looking | None) -> Answers:
+    scenes = [request for request in batch.generations if request.scene]
+    texts = [request for request in batch.generations if not request.scene]
+    written = dict(zip(texts, generate(model, texts, stopper, plan.chunk_tokens // 2), strict=True))
+    written |= zip(scenes, looking.answer(scenes) if looking else [], strict=True)
+    return Answers(*score(model, batch.likelihoods, plan.chunk_tokens // 2), [written[r] for r in batch.generations])
 
 
 def score(model: Any, requests: Sequence[Likelihood], batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:

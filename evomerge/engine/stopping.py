@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from evomerge.checkpoint.alignment import end_tokens
 from evomerge.engine.requests import Completion, Generate
 
 
@@ -35,8 +36,7 @@ class Stopper:
         )
 
     def _natural_end(self, request: Generate, answer: Sequence[int], checked: int) -> int | None:
-        configured = dict(request.options).get("eos_token_id", self.generation_config.get("eos_token_id"))
-        ends = {self.tokenizer.eos_token_id, *(configured if isinstance(configured, list | tuple) else [configured])}
+        ends = end_tokens(self.generation_config | dict(request.options), self.tokenizer)
         length = next((index + 1 for index in range(checked, len(answer)) if answer[index] in ends), None)
         # A stop string may have begun in tokens already checked; no token is shorter than a byte.
         start = max(0, checked - max((len(stop.encode()) for stop in request.stops), default=0) - 1)

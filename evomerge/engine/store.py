@@ -25,7 +25,7 @@ class Store(Builder):
         self._resident: dict[Term, Tensor] = {}
         self._resident_bytes = 0
         self._on_host: dict[Term, Tensor] = {}
-        self._pinnable_bytes = psutil.virtual_memory().available // 2
+        self._spare_host_bytes = psutil.virtual_memory().available // 2
         self._held: dict[Term, Tensor] | None = None
         in_transit = max(plan.in_transit // 2, _LEAST_IN_TRANSIT // 4) if plan.streamed else _LEAST_IN_TRANSIT
         self._upload = Uploader(plan.device, in_transit) if plan.device.type == "cuda" else None
@@ -85,6 +85,10 @@ class Store(Builder):
             self._held[term] = tensor
         return tensor
 
+    def _has_room_for(self, statistic: Tensor) -> bool:
+        self._spare_host_bytes -= statistic.nbytes
+        return self._spare_host_bytes >= 0
+
     def _reserve(self, term: Term) -> bool:
         """Whether the term may stay, after making room for it if it is preferred."""
         size = entries(term) * (term.dtype if isinstance(term, Stored) else self.dtype).itemsize
@@ -106,7 +110,7 @@ class Store(Builder):
         pinned = host.pin_memory()
         if not stays:
             # Pinning is slow, so a tensor earns it by being streamed a second time.
-            pin = pinned is not host and term in self._on_host and host.nbytes <= self._pinnable_bytes
-            self._pinnable_bytes -= pin * host.nbytes
+            pin = pinned is not host and term in self._on_host and host.nbytes <= self._spare_host_bytes
+            self._spare_host_bytes -= pin * host.nbytes
             self._on_host[term] = pinned if pin else host
         return self._upload(pinned, lasting=stays)

@@ -1,25 +1,26 @@
-"""Parameter space: genes are weights, and densities where the method has them."""
+"""Parameter space: genes are the method's parameters, such as weights and densities."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from evomerge.checkpoint.tensors import Key
 from evomerge.engine.gradient import Gradient
 from evomerge.errors import InputError
+from evomerge.evolve.gene_groups import GeneGroups
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.space import Chart
-from evomerge.merge.description import Blend, Step
+from evomerge.merge.description import Blend, Coefficient, Step, check_inputs
 from evomerge.merge.library import Library
+from evomerge.merge.method import Gene
 from evomerge.merge.methods import METHODS
 from evomerge.merge.terms import Blended
 
-PAPER_START, PAPER_SIGMA = 0.5, 1 / 6
-_DENSITY_RANGE = (0.01, 1.0)
+PAPER_SIGMA = 1 / 6
 _LEARNING_RATE = 0.08
 _REFINING_SIGMA = 0.06
 _NEARLY_ZERO = 1e-3  # in a sign election, a weight of exactly 0 has no gradient
+_NEARLY_WHOLE = 0.8  # of the way from a gene's start to where it drops nothing
 
 
 class Trust(NamedTuple):
@@ -29,98 +30,120 @@ class Trust(NamedTuple):
     helps: bool = True  # if not, it starts at 0 and its weights are learnt as one: each would only fit noise
 
 
-class BlendSpace:
-    """The genes are [weights, densities][input][group of tensors]."""
+class _Row(NamedTuple):
+    """One parameter, of one input or of all: it has a gene for each group of tensors."""
 
+    parameter: str
+    input: str | None
+    gene: Gene
+
+
+class BlendSpace:
     has_discrete_genes = False
 
-    def __init__(
-        self, stage: Stage, library: Library, inputs: Mapping[str, Trust], base: str | None, seed: int
-    ) -> None:
-        method = METHODS[stage.method]
-        self._stage, self._inputs = stage, list(inputs)
-        self._blank = Blend(
-            name=stage.name, method=stage.method, base=base if method.needs_base or stage.freeze else None,
-            normalize=stage.normalize, seed=seed, freeze=stage.freeze, weights=dict.fromkeys(inputs, PAPER_START),
-        )  # fmt: skip
-        given = {term for name in self._blank.inputs for _, term in library.models[name].items()}
-        keys = [
-            key for key, term in library.resolve(self._blank).items() if isinstance(term, Blended) and term not in given
+    def __init__(self, stage: Stage, library: Library, inputs: Mapping[str, Trust], seed: int) -> None:
+        self._stage, self._inputs, method = stage, inputs, METHODS[stage.method]
+        self._fixed = stage.parameters | ({"normalize": stage.normalize} if "normalize" in method.parameters else {})
+        self._rows = [
+            self._row(name, each, parameter.gene)
+            for name, parameter in method.parameters.items()
+            if parameter.gene and name not in self._fixed
+            for each in (inputs if parameter.per_input else [None])
         ]
-        labels = [self._group_of(key) for key in keys]
-        groups = {label: index for index, label in enumerate(dict.fromkeys(labels))}
-        self._groups = {key: groups[label] for key, label in zip(keys, labels, strict=True)}
-        self._names = [str(key) for key in keys]
-        self._shape = (2 if method.trim else 1, len(inputs), len(groups))
-        units, self._helps = map(np.array, zip(*inputs.values(), strict=True))
-        self._units = self._genes(units, 1.0)
-        self._is_weight = self._genes(1.0, 0.0).astype(bool)
-        lowest, highest = stage.bounds or ((-2.0, 4.0) if stage.warm_start and not stage.normalize else (0.0, 2.0))
-        self._range = self._genes(lowest, _DENSITY_RANGE[0]), self._genes(highest, _DENSITY_RANGE[1])
-        # Dropping entries only adds noise to a gradient, so a warm start begins with nearly all of them.
-        weights = np.where(self._helps, units * PAPER_START, _NEARLY_ZERO)
-        self.start = self.clip(self._genes(weights, 0.9 if stage.warm_start else PAPER_START))
-        self.rates = self._units * self._is_weight * _LEARNING_RATE
+        try:
+            check_inputs(stage.method, len(inputs))
+        except ValueError as error:
+            raise InputError(f"stage '{stage.name}': {error}") from error
+        base = library.base if method.base != "unused" or stage.freeze else None
+        models = {name: {"weight": 0.5} if "weight" in method.parameters else {} for name in inputs}
+        self._blank = Blend(
+            name=stage.name, method=stage.method, base=base, seed=seed, freeze=stage.freeze, models=models
+        )
+        given = {term for name in self._blank.inputs for _, term in library.models[name].items()}
+        blank = library.resolve(self._blank)
+        self._keys = [key for key, term in blank.items() if isinstance(term, Blended) and term not in given]
+        self._names, self._groups = list(map(str, self._keys)), GeneGroups(self._keys, stage, len(blank.layers))
+        self._is_weight = self._genes(lambda row: row.parameter == "weight").astype(bool)
+        self._units = self._genes(lambda row: row.gene.unit)
+        self._range = self._genes(lambda row: row.gene.lowest), self._genes(lambda row: row.gene.highest)
+        self.start = self.clip(self._genes(lambda row: row.gene.start))
+        self.rates = self._units * self._is_weight * method.has_gradient * _LEARNING_RATE
+        self.changes_anything = bool(self._keys)
 
     def mixture(self, weights: Mapping[str, float]) -> np.ndarray:
         """The genes that give these inputs these weights, and keep every entry."""
-        return self.clip(self._genes(np.array([weights.get(name, _NEARLY_ZERO) for name in self._inputs]), 1.0))
+
+        def value(row: _Row) -> float:
+            if row.parameter == "weight":
+                return weights.get(str(row.input), _NEARLY_ZERO)
+            return row.gene.start if row.gene.whole is None else row.gene.whole
+
+        return self.clip(self._genes(value))
 
     def corners(self) -> dict[str, np.ndarray]:
-        return {name: self.mixture({name: 1.0}) for name in self._inputs}
+        return {name: self.mixture({name: 1.0}) for name in self._inputs if self._is_weight.any()}
 
     def clip(self, genes: np.ndarray) -> np.ndarray:
         return np.clip(genes, *self._range)
 
     def decode(self, genes: np.ndarray) -> Blend:
-        weights, *densities = self.clip(genes).reshape(self._shape)
-        changes = {"weights": self._by_input(weights.round(5))}
-        if densities:
-            changes["densities"] = self._by_input(densities[0].round(3))
-        return self._blank.model_copy(update=changes)
+        known = METHODS[self._stage.method].parameters
+        shared: dict[str, Coefficient] = {k: v for k, v in self._fixed.items() if not known[k].per_input}
+        own: dict[str, dict[str, Coefficient]]
+        own = {name: {k: v for k, v in self._fixed.items() if known[k].per_input} for name in self._inputs}
+        for row, values in zip(self._rows, self._by_row(self.clip(genes)), strict=True):
+            if len(values):
+                spread = self._groups.spread(values).round(row.gene.digits).tolist()
+                by_tensor = spread[0] if len(values) == 1 else dict(zip(self._names, spread, strict=True))
+                (shared if row.input is None else own[row.input])[row.parameter] = by_tensor
+        return self._blank.model_copy(update={"parameters": shared, "models": own})
 
     def encode(self, saved: Step) -> np.ndarray:
-        if not isinstance(saved, Blend) or not saved.weights.keys() <= set(self._inputs):
+        if not isinstance(saved, Blend) or not saved.models.keys() <= self._inputs.keys():
             raise InputError("it is not a blend of this stage's models")
-        genes, groups = np.zeros(self._shape), list(self._groups.values())
-        for kind, given, absent in zip(genes, (saved.weights, saved.densities), (_NEARLY_ZERO, 1.0), strict=False):
-            for row, name in zip(kind, self._inputs, strict=True):
-                value = given.get(name, absent)
-                values = [value.get(tensor, absent) if isinstance(value, dict) else value for tensor in self._names]
-                row[:] = np.bincount(groups, values) / np.bincount(groups)
-        return self.clip(genes.ravel())
+        genes, known = self.mixture({}), METHODS[saved.method].parameters
+        for row, values in zip(self._rows, self._by_row(genes), strict=True):
+            given = saved.parameters if row.input is None else saved.models.get(row.input)
+            if given is not None and row.parameter in known and len(values):
+                value = given.get(row.parameter, known[row.parameter].default)
+                by_tensor = [value.get(name, values[0]) if isinstance(value, dict) else value for name in self._names]
+                values[:] = self._groups.mean(np.array(by_tensor))
+        return self.clip(genes)
 
     def pull_back(self, genes: np.ndarray, gradient: Gradient) -> np.ndarray:
-        slopes = np.zeros(self._shape)
-        for key, slope in gradient.weights.items():
-            if key in self._groups:
-                slopes[0, :, self._groups[key]] += slope
-        slopes[0, ~self._helps] = slopes[0, ~self._helps].sum(1, keepdims=True)
-        return slopes.ravel()
+        slopes, none = np.zeros(len(genes)), np.zeros(len(self._inputs))
+        by_input = dict(zip(self._inputs, np.array([gradient.weights.get(k, none) for k in self._keys]).T, strict=True))
+        for row, values in zip(self._rows, self._by_row(slopes), strict=True):
+            if row.parameter == "weight" and row.input is not None:
+                gathered = self._groups.gather(by_input[row.input])
+                values[:] = gathered if self._inputs[row.input].helps else gathered.sum()
+        return slopes
 
     def chart(self, origin: np.ndarray, learnt: np.ndarray | None) -> Chart:
         if learnt is None:
             return Chart(origin, self._units * (self._stage.sigma or PAPER_SIGMA))
         # Scale all of one input's weights, shift all its densities, or go further along what was learnt.
-        blocks = np.eye(self._shape[0] * self._shape[1]).repeat(self._shape[2], 1)
-        axes = np.vstack([blocks * np.where(self._is_weight, origin, 1.0), learnt])
+        blocks = np.eye(len(self._rows)).repeat(self._groups.count, 1)
+        axes = np.vstack([blocks * np.where(self._is_weight, origin, self._units), learnt])
         return Chart(
-            origin, axes * (self._stage.sigma or (_REFINING_SIGMA if self._stage.optimizer == "cma" else PAPER_SIGMA))
+            origin, axes * (self._stage.sigma or (PAPER_SIGMA if self._stage.keeps_a_front else _REFINING_SIGMA))
         )
 
-    def _group_of(self, key: Key) -> object:
-        genes = self._stage.genes
-        if genes in ("model", "tensor"):
-            return key if genes == "tensor" else 0
-        return None if key.layer is None else key.layer // (1 if isinstance(genes, str) else genes)
+    def _row(self, parameter: str, name: str | None, gene: Gene) -> _Row:
+        stage = self._stage
+        if parameter == "weight" and name is not None:
+            trust, is_free = self._inputs[name], stage.warm_start and not stage.normalize
+            lowest, highest = stage.bounds or ((-2.0, 4.0) if is_free else (gene.lowest, gene.highest))
+            start = trust.unit * gene.start if trust.helps else _NEARLY_ZERO
+            gene = gene._replace(lowest=lowest, start=start, highest=highest, unit=trust.unit * gene.unit)
+        elif name is None and stage.bounds:
+            gene = gene._replace(lowest=stage.bounds[0], highest=stage.bounds[1])
+        elif stage.warm_start and gene.whole is not None:  # dropping entries only adds noise to a gradient
+            gene = gene._replace(start=gene.start + _NEARLY_WHOLE * (gene.whole - gene.start))
+        return _Row(parameter, name, gene)
 
-    def _genes(self, weights: np.ndarray | float, densities: float) -> np.ndarray:
-        genes = np.full(self._shape, densities, float)
-        genes[0] = np.reshape(weights, (-1, 1))
-        return genes.ravel()
+    def _genes(self, value: Callable[[_Row], float]) -> np.ndarray:
+        return np.array([value(row) for row in self._rows], float).repeat(self._groups.count)
 
-    def _by_input(self, table: np.ndarray) -> dict[str, float | dict[str, float]]:
-        if self._shape[2] == 1:
-            return dict(zip(self._inputs, table[:, 0].tolist(), strict=True))
-        rows = table[:, list(self._groups.values())].tolist()
-        return {name: dict(zip(self._names, row, strict=True)) for name, row in zip(self._inputs, rows, strict=True)}
+    def _by_row(self, genes: np.ndarray) -> np.ndarray:
+        return genes.reshape(len(self._rows), self._groups.count)

@@ -8,7 +8,8 @@ from itertools import count
 import numpy as np
 
 from evomerge.evolve.documents import FIRST_SAMPLE, ROUND, Deck, in_rounds
-from evomerge.evolve.optimizers import OPTIMIZERS, Outcome, Setup, default_population
+from evomerge.evolve.optimizer import Outcome, Setup, default_population
+from evomerge.evolve.optimizers import OPTIMIZERS
 from evomerge.evolve.racing import Finished, is_mostly_noise, race
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.space import Chart, Space
@@ -37,15 +38,18 @@ class Evolution:
         rng: np.random.Generator,
     ) -> None:
         self._bench, self._stage, self._space, self._chart, self._objective = bench, stage, space, chart, objective
-        population = stage.population or default_population(chart.dimensions) * (2 if stage.optimizer == "nsga2" else 1)
-        pace = _PACE_OF_CHOICES if space.has_discrete_genes else 1.0
-        landmarks = [chart.nearest(genes) for genes in space.corners().values()]
+        population = stage.population or default_population(chart.dimensions) * (2 if stage.keeps_a_front else 1)
+        pace = stage.pace or (_PACE_OF_CHOICES if space.has_discrete_genes else 1.0)
+
+        def landmarks() -> list[np.ndarray]:
+            return [chart.nearest(genes) for genes in space.corners().values()]
+
         self._optimizer = OPTIMIZERS[stage.optimizer](Setup(chart.dimensions, population, pace, landmarks, rng))
         self._deck = Deck(pools, rng)
         self._size = float(sample_size(stage, bench.device))
-        self._is_adaptive = stage.documents is None and not self._optimizer.needs_fixed_documents
+        self._is_adaptive = stage.documents is None and not self._stage.keeps_a_front
         whole = all(len(pool.documents) <= self._size for pool in pools)
-        self._fixed = self._deck.deal(int(self._size)) if whole or self._optimizer.needs_fixed_documents else None
+        self._fixed = self._deck.deal(int(self._size)) if whole or self._stage.keeps_a_front else None
         self._yardstick = self._fixed or self._deck.deal(int(self._size * (_MOST_GROWTH + 1)))
         self._leaders: dict[int, tuple[tuple[int, float], np.ndarray]] = {}  # the best of each generation
         self.candidates, self._best = 0, -math.inf
@@ -70,7 +74,7 @@ class Evolution:
     def _play_off(self, checkpoint: np.ndarray) -> list[np.ndarray]:
         """The few best of the likely points, on one large sample of search documents."""
         favourites, leaders = self._optimizer.favourites(), list(self._leaders.values())
-        if self._optimizer.needs_fixed_documents and favourites:
+        if self._stage.keeps_a_front and favourites:
             return favourites
         if self._fixed:
             return [*favourites[:1], *(point for _, point in sorted(leaders, key=lambda pair: pair[0])[-1:])]
@@ -91,40 +95,43 @@ class Evolution:
         models = [self._model(point) for point in points[: (self._stage.candidates or sys.maxsize) - self.candidates]]
         samples = self._fixed or self._deck.deal(int(self._size))
         rounds = in_rounds(samples, ROUND[self._bench.device]) if self._is_adaptive and len(models) > 2 else [samples]
-        first, finished = self.candidates, dict[int, Finished]()
+        first, finished, outcomes = self.candidates, dict[int, Finished](), dict[int, Outcome]()
         for each in race(self._bench.evaluator, self._objective, models, rounds):
-            finished[each.place] = each
-            self._record(generation, first + each.place, each, len(rounds), points[each.place], models[each.place])
+            layers = len(models[each.place].layers)
+            finished[each.place], outcomes[each.place] = each, self._outcome(each, layers)
+            self._rank(generation, outcomes[each.place], points[each.place], is_complete=each.rounds == len(rounds))
+            self._record(generation, first + each.place, each.result, outcomes[each.place], layers)
             self._bench.forecast.observe(each.result.seconds, sum(len(sample.documents) for sample in samples))
             if clock.left <= 0:
                 break
+        self._bench.keeper.end_generation()
         if len(finished) < len(points):
             return False
-        self._optimizer.tell([self._outcome(finished[place], model) for place, model in enumerate(models)])
+        self._optimizer.tell([outcomes[place] for place in range(len(models))])
         self._bench.keep_best(self._space.decode(self._chart.genes(self._optimizer.favourites()[0])))
         survivors = [each.result for each in finished.values() if each.rounds == len(rounds)]
         if self._is_adaptive and is_mostly_noise(self._objective, survivors):
             self._size = min(self._size * _GROWTH, FIRST_SAMPLE[self._bench.device] * _MOST_GROWTH)
         return True
 
-    def _record(
-        self, generation: int, number: int, each: Finished, rounds: int, point: np.ndarray, model: Model
-    ) -> None:
-        result, key = each.result, self._outcome(each, model).rank_key
-        if generation not in self._leaders or key > self._leaders[generation][0]:
-            self._leaders[generation] = key, point.copy()  # not a view, which would keep the whole generation
-        if each.rounds == rounds:
-            self._best = max(self._best, key[1])
+    def _rank(self, generation: int, outcome: Outcome, point: np.ndarray, is_complete: bool) -> None:
+        if generation not in self._leaders or outcome.rank_key > self._leaders[generation][0]:
+            self._leaders[generation] = outcome.rank_key, point.copy()  # a view would keep the whole generation
+        if is_complete:
+            self._best = max(self._best, outcome.rank_key[1])
+
+    def _record(self, generation: int, number: int, result: Result, outcome: Outcome, layers: int) -> None:
         line = {
             "stage": self._stage.name,
             "candidate": number,
             "generation": generation,
-            "fitness": key[1],
+            "fitness": outcome.rank_key[1],
             "scores": result.scores,
             "ranked_by": {marks.sample.task.name: marks.sample.by for marks in result.marks},
             "cut_off": result.cut_off,
             "documents": result.documents,
-            "layers": len(model.layers),
+            "layers": layers,
+            "elapsed": self._bench.elapsed,
             "seconds": round(result.seconds, 5),
             "merge_seconds": result.merge_seconds and round(result.merge_seconds, 5),
         }
@@ -132,9 +139,9 @@ class Evolution:
         self._bench.keeper.record(line)
         self._bench.progress.advance(self._best)
 
-    def _outcome(self, each: Finished, model: Model) -> Outcome:
+    def _outcome(self, each: Finished, layers: int) -> Outcome:
         fitness = self._objective.fitness(each.result)
-        objectives = trade_offs(self._stage, self._objective, each.result, model)
+        objectives = trade_offs(self._stage, self._objective, each.result, layers)
         rounds = each.rounds if math.isfinite(fitness) else 0
         return Outcome((rounds, fitness), objectives, self._objective.shortfall(each.result))
 
@@ -148,11 +155,11 @@ class Evolution:
 def sample_size(stage: Stage, device: str) -> int:
     """Documents per task in the first generation."""
     if stage.documents is None:
-        return FIRST_SAMPLE[device] * (_MOST_GROWTH if stage.optimizer == "nsga2" else 1)
+        return FIRST_SAMPLE[device] * (_MOST_GROWTH if stage.keeps_a_front else 1)
     return 2**40 if isinstance(stage.documents, str) else stage.documents
 
 
-def trade_offs(stage: Stage, objective: Objective, result: Result, model: Model) -> list[float]:
+def trade_offs(stage: Stage, objective: Objective, result: Result, layers: int) -> list[float]:
     """What a Pareto front is drawn over: each task that has a weight and, in data flow, shortness."""
     merits = [objective.merit(marks) for marks in result.marks if marks.sample.task.settings.weight]
-    return [*merits, -len(model.layers)] if stage.space == "data_flow" else merits
+    return [*merits, -layers] if stage.space == "data_flow" else merits

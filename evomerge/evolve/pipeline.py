@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable
-from evomerge.errors import InputError, blaming
+from evomerge.errors import Fault, Faults, InputError, blaming
 from evomerge.evolve.documents import divide
 from evomerge.evolve.evolution import CHECK_EVERY, sample_size
 from evomerge.evolve.forecast import GRADIENT_COST, Work
-from evomerge.evolve.optimizers import check_pymoo
+from evomerge.evolve.optimizers import OPTIMIZERS
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.stage import StageOutcome, StageSearch, saved_step
 from evomerge.evolve.verdict import Verdict, judge
@@ -19,9 +20,10 @@ from evomerge.evolve.workbench import Workbench
 from evomerge.fitness.marks import Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
+from evomerge.merge.blending import freezing
 from evomerge.merge.description import Blend, Merge, Step
 from evomerge.merge.folding import check_foldable
-from evomerge.merge.library import Library, freezing
+from evomerge.merge.library import Library
 
 _FINALISTS, _PLAIN_MERGES, _USUAL_POPULATION = 4, 3, 10
 
@@ -46,29 +48,30 @@ class Findings:
     verdict: Verdict | None
 
 
-def check_agenda(agenda: Agenda, library: Library, base: str | None) -> None:
+def check_stages(stages: Sequence[Stage], library: Library, faults: Faults) -> None:
     """Finds, from headers alone, what would stop a stage later."""
     routed: set[str] = set()
-    for stage in agenda.stages:
-        models = stage.models or []
-        divide(stage, agenda.stage_tasks[stage.name])
-        with blaming(f"stage '{stage.name}'"):
-            if stage.optimizer == "nsga2":
-                check_pymoo()
+    for index, stage in enumerate(stages):
+        models, subject = stage.models or [], f"stage '{stage.name}'"
+        with faults.at("stages", index, "optimizer"):
+            if (package := OPTIMIZERS[stage.optimizer].needs) and not find_spec(package):
+                raise InputError(f"`optimizer: {stage.optimizer}` needs {package}: run `pip install {package}`")
+        with faults.at("stages", index, "start"), blaming(subject):
             if stage.start is not None and (space := saved_step(stage).space) != stage.space:
                 raise InputError(f"it searches {stage.space}, but the merge that it starts from is {space}")
+        with faults.at("stages", index), blaming(subject):
             if stage.space == "data_flow":
                 check_movable(library.config)
                 if stage.scaling != "none":
                     check_foldable(library.config["model_type"])
             elif not routed.intersection(models):
-                check_same_depth({n: library.sources[n] for n in [*models, base] if n in library.sources})
-            names = [str(key) for key in library.template.tensors]
-            for pattern in stage.freeze:
-                if not any(map(freezing([pattern]).search, names)):
-                    raise InputError(
-                        f"freeze: no tensor's name contains '{pattern}'; they look like {names[len(names) // 2]}"
-                    )
+                check_same_depth({n: library.sources[n].depth for n in [*models, library.base] if n in library.sources})
+        names = [str(key) for key in library.template.tensors]
+        for key in ("freeze", "filters"):
+            for pattern in getattr(stage, key):
+                if not any(freezing([pattern]).search(name) if key == "freeze" else pattern in name for name in names):
+                    message = f"no tensor's name contains '{pattern}'; they look like {names[len(names) // 2]}"
+                    faults.found.append(Fault(("stages", index, key), message))
         if stage.space == "data_flow" or routed.intersection(models):
             routed.add(stage.name)
 
@@ -102,39 +105,32 @@ def run_search(bench: Workbench, agenda: Agenda) -> Findings:
 
 def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
     """What people try before they search."""
-    sources, base = list(bench.sources), bench.base
+    sources, base = list(bench.sources), bench.library.base
     if len(sources) < 2 or len({bench.library.sources[each].depth for each in [*sources, base or sources[0]]}) > 1:
         return {}
-    ones = dict.fromkeys(sources, 1.0)
-    merges = {"plain average": {"method": "linear", "normalize": True}}
+    merges = {"plain average": Blend(name=name, method="linear", models={each: {} for each in sources})}
     if base is not None:
-        merges["plain sum"] = {"method": "task_arithmetic", "base": base}
-        merges["plain TIES"] = {
-            "method": "ties",
-            "base": base,
-            "normalize": True,
-            "densities": dict.fromkeys(sources, 0.5),
-        }
-    return {label: Blend.model_validate({"name": name, "weights": ones} | keys) for label, keys in merges.items()}
+        merges["plain sum"] = merges["plain average"].model_copy(update={"method": "task_arithmetic", "base": base})
+        halves = {each: {"density": 0.5} for each in sources}
+        merges["plain TIES"] = Blend(name=name, method="ties", base=base, parameters={"normalize": True}, models=halves)
+    return dict(merges)
 
 
 def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
     last, library = agenda.stages[-1], bench.library
     bench.progress.begin("choosing the best plain merge")
-    bench.engine.store.prefer(library.models[name] for name in library.sources)
+    bench.crew.prefer(library.models[name] for name in library.sources)
     _, selection = divide(last if last.fitness is None else Stage(name="verdict", space="parameters"), agenda.tasks)
     objective = Objective(agenda.tasks, bench.score_sources(selection))
     plain = plain_merges(bench, last.name)
-    standings = dict(
-        zip(plain, map(objective.standing, bench.score_exactly(list(plain.values()), selection)), strict=True)
-    )
+    tried = dict(zip(plain, bench.score_exactly(list(plain.values()), selection), strict=True))
 
     bench.progress.begin("scoring the holdout")
     holdout = [Sample(task, tuple(task.holdout)) for task in agenda.tasks]
     rivals = bench.score_sources(holdout)
     floors = Objective(agenda.tasks, rivals)
     if plain:
-        best = max(plain, key=standings.__getitem__)
+        best = max(plain, key=lambda name: objective.standing(tried[name]))
         rivals[best] = bench.score_exactly([plain[best]], holdout)[0]
     (winner,) = bench.score_exactly(library.steps[-1:], holdout)
-    return judge(winner, rivals, objective, floors, bench.seed)
+    return judge(winner, rivals, tried, objective, floors, bench.seed)

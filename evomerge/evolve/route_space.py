@@ -9,19 +9,19 @@ from torch import Tensor
 
 from evomerge.engine.gradient import Gradient
 from evomerge.errors import InputError
+from evomerge.evolve import scalings
 from evomerge.evolve.orders import Aligned, Order, Stacked
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.space import Chart
 from evomerge.merge.description import Hop, Route, Step
 from evomerge.merge.folding import STREAM_RANGE
 from evomerge.merge.library import Library
-from evomerge.search import scalings
 
 
 class RouteSpace:
     """The order's genes come first, then the scaling's."""
 
-    has_discrete_genes = True
+    has_discrete_genes = changes_anything = True
 
     def __init__(self, stage: Stage, library: Library, inputs: Sequence[str], best: str) -> None:
         self._stage = stage

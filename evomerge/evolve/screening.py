@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
-from evomerge.evolve.blend_space import PAPER_START, BlendSpace, Trust
+from evomerge.evolve.blend_space import BlendSpace, Trust
 from evomerge.evolve.racing import is_clearly_ahead
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.workbench import Workbench
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 # An input is tried beside the best one at these sizes, and its genes move in units of the first that does no harm.
 _UNITS = (1.0, 0.2, 0.04)
+_TRIAL = 0.5
 _HARM = 0.02
 _CLEAR_LEAD = 0.1
 
@@ -29,22 +30,22 @@ def screened_space(
     """`alone` holds each input's own result."""
 
     def space_of(trust: dict[str, Trust], settings: Stage = stage) -> BlendSpace:
-        return BlendSpace(settings, bench.library, {n: trust[n] for n in alone if n in trust}, bench.base, bench.seed)
+        return BlendSpace(settings, bench.library, {n: trust[n] for n in alone if n in trust}, bench.seed)
 
     everyone = dict.fromkeys(alone, Trust())
-    if stage.start is not None or not len(space_of(everyone).start):
-        return space_of(everyone)
+    if not (space := space_of(everyone)).rates.any() or stage.start is not None or not stage.screening:
+        return space
     trial_space = space_of(everyone, stage.model_copy(update={"bounds": (0.0, 1.0), "genes": "model"}))
 
     def beside_best(others: Sequence[dict[str, float]]) -> list[Result]:
-        mixtures = (dict.fromkeys(alone, 0.0) | {best: PAPER_START} | other for other in others)
+        mixtures = (dict.fromkeys(alone, 0.0) | {best: _TRIAL} | other for other in others)
         return bench.try_out([trial_space.decode(trial_space.mixture(weights)) for weights in mixtures], probe)
 
     proven = [best, bench.library.first_routed(alone) or best, *_specialists(alone, best, objective)]
     trust = dict.fromkeys(proven, Trust())
     for unit in _UNITS:
         if doubtful := [name for name in alone if name not in trust]:
-            baseline, *trials = beside_best([{}, *({name: unit * PAPER_START} for name in doubtful)])
+            baseline, *trials = beside_best([{}, *({name: unit * _TRIAL} for name in doubtful)])
             for name, trial in zip(doubtful, trials, strict=True):
                 if objective.fitness(trial) >= objective.fitness(baseline) - _HARM:
                     trust[name] = Trust(unit, helps=is_clearly_ahead(objective, trial, baseline))

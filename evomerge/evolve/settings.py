@@ -4,12 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_validator
 
+from evomerge.errors import Fault, suggestion
+from evomerge.evolve.optimizers import OPTIMIZERS
 from evomerge.fitness.settings import TaskList
-from evomerge.merge.description import MethodName
-from evomerge.settings import LocalPath, Settings
+from evomerge.merge.description import MethodName, checked
+from evomerge.merge.method import Value
+from evomerge.merge.methods import METHODS
+from evomerge.settings.base import Invalid, LocalPath, Settings
 
 KEYS_OF_SPACE = {
-    "parameters": {"method", "normalize", "genes", "bounds", "freeze"},
+    "parameters": {"method", "normalize", "genes", "bounds", "freeze", "filters", "smooth", "parameters", "screening"},
     "data_flow": {"order", "repeats", "scaling", "max_layers"},
 }
 Name = Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=100)]
@@ -27,15 +31,20 @@ class Stage(Settings):
     rank_by: Literal["metric", "likelihood"] | None = None
     warm_start: StrictBool | PositiveInt = True  # a number is the number of steps
     start: LocalPath | None = None
-    optimizer: Literal["cma", "nsga2"] = "cma"
+    optimizer: str = "cma"
     population: Annotated[int, Field(ge=3, le=10_000)] | None = None
     sigma: PositiveFloat | None = None
+    pace: Annotated[float, Field(gt=0, le=1)] | None = None
 
     method: MethodName = "task_arithmetic"
     normalize: bool = False
     genes: Literal["model", "layer", "tensor"] | PositiveInt = "tensor"
     bounds: tuple[float, float] | None = None
     freeze: tuple[str, ...] = ()
+    filters: tuple[str, ...] = ()
+    smooth: bool = False
+    screening: bool = True
+    parameters: dict[str, Value] = Field(default_factory=dict)
 
     order: Literal["aligned", "stacked"] = "aligned"
     repeats: Annotated[int, Field(ge=1, le=16)] = 3
@@ -49,30 +58,63 @@ class Stage(Settings):
             return given
         if isinstance(word := given.get("warm_start"), str) and not word.isdecimal():
             given = given | {"warm_start": {"yes": True, "on": True, "no": False, "off": False}.get(word.lower(), word)}
-        for space, keys in KEYS_OF_SPACE.items():
-            if given.get("space") in KEYS_OF_SPACE.keys() - {space} and (strays := keys & given.keys()):
-                raise ValueError(f"'{min(strays)}' belongs to a stage with `space: {space}`")
-        if "repeats" in given and given.get("order") != "stacked":
-            raise ValueError("'repeats' needs `order: stacked`")
-        defaults: dict[str, Any] = {"normalize": given.get("method") == "linear"}
-        if given.get("order") == "stacked":
+        strays = [
+            Fault((key,), f"'{key}' belongs to a stage with `space: {space}`")
+            for space, keys in KEYS_OF_SPACE.items()
+            for key in given
+            if key in keys and str(given.get("space")) in KEYS_OF_SPACE.keys() - {space}
+        ]
+        if "repeats" in given and given.get("order", "aligned") == "aligned" and not strays:
+            strays.append(Fault(("repeats",), "'repeats' needs `order: stacked`"))
+        if strays:
+            raise Invalid(strays)
+        method = METHODS.get(str(given.get("method")), METHODS["task_arithmetic"])
+        defaults: dict[str, Any] = {
+            "normalize": "normalize" in method.parameters and method.parameters["normalize"].default
+        }
+        if given.get("order") == "stacked" or not method.has_gradient:
             defaults["warm_start"] = False
-        if given.get("warm_start") is False:
+        if (defaults | given).get("warm_start") is False:
             defaults["genes"] = "model"
         return defaults | given
 
-    @field_validator("freeze", mode="before")
+    @field_validator("freeze", "filters", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
     def _one_pattern(cls, patterns: Any) -> Any:
         return [patterns] if isinstance(patterns, str) else patterns
 
+    @field_validator("optimizer")
+    @classmethod
+    def _known_optimizer(cls, name: str) -> str:
+        if name not in OPTIMIZERS:
+            raise ValueError(f"unknown optimizer '{name}'.{suggestion(name, OPTIMIZERS)}")
+        return name
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.bounds and self.bounds[0] >= self.bounds[1]:
-            raise ValueError("'bounds' must be [lowest, highest]")
-        if self.models and len(set(self.models)) < len(self.models):
-            raise ValueError("'models' names one model twice")
+        method = METHODS[self.method]
+        wrong = {
+            "bounds": self.bounds and self.bounds[0] >= self.bounds[1] and "'bounds' must be [lowest, highest]",
+            "models": self.models and len(set(self.models)) < len(self.models) and "it names one model twice",
+            "normalize": self.normalize and "normalize" not in method.parameters and f"{self.method} has no such step",
+            "warm_start": self.warm_start and not method.has_gradient and f"{self.method} has no gradient to follow",
+            "smooth": self.smooth and isinstance(self.genes, str) and "it needs `genes: N`, a number of layers",
+        }
+        faults = [Fault((key,), message) for key, message in wrong.items() if isinstance(message, str)]
+        for name, value in self.parameters.items():
+            try:
+                if name == "normalize":
+                    raise ValueError("set 'normalize' in the stage itself")
+                self.parameters.update(checked(self.method, {name: value}))
+            except ValueError as error:
+                faults.append(Fault(("parameters", name), str(error)))
+        if faults:
+            raise Invalid(faults)
         return self
+
+    @property
+    def keeps_a_front(self) -> bool:
+        return OPTIMIZERS[self.optimizer].keeps_a_front
 
     @property
     def has_budget(self) -> bool:

@@ -30,6 +30,7 @@ class Space(Protocol):
     start: np.ndarray
     rates: np.ndarray  # each gene's learning rate in a warm start; 0 if it has no gradient
     has_discrete_genes: bool
+    changes_anything: bool  # if not, its inputs are equal in all that it may touch
 
     def decode(self, genes: np.ndarray) -> Step: ...
 

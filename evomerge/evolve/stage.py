@@ -22,6 +22,7 @@ from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Merge, Step, Unchanged
+from evomerge.settings.reading import read
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Finalist:
     origin: str
     step: Step
     result: Result
+    layers: int
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,15 @@ class StageSearch:
     def run(self, rivals: Sequence[tuple[str, Step]] = ()) -> StageOutcome:
         """`rivals` are unsearched merges that the winner must also match."""
         bench, stage = self._bench, self._stage
-        used = [*self._inputs, *([bench.base] if bench.base and stage.space == "parameters" else [])]
-        bench.engine.store.prefer(bench.library.models[name] for name in used)
+        used = [*self._inputs, *([bench.library.base] if bench.library.base and stage.space == "parameters" else [])]
+        bench.crew.prefer(bench.library.models[name] for name in used)
         entrants = [*self._explore(), (f"input {self._best}", Unchanged(name=stage.name, model=self._best)), *rivals]
         bench.progress.begin(f"{stage.name}: scoring the finalists")
         results = bench.score_exactly([step for _, step in entrants], self._selection)
-        finalists = [Finalist(origin, step, result) for (origin, step), result in zip(entrants, results, strict=True)]
+        finalists = [
+            Finalist(origin, step, result, len(bench.library.resolve(step).layers))
+            for (origin, step), result in zip(entrants, results, strict=True)
+        ]
         winner = max(finalists, key=lambda finalist: self._objective.standing(finalist.result))
         log.info(
             "Stage '%s' chose %s: fitness %.3f on its selection documents.",
@@ -81,7 +86,7 @@ class StageSearch:
             winner.origin,
             self._objective.fitness(winner.result),
         )
-        front = self._front(finalists) if stage.optimizer == "nsga2" else []
+        front = self._front(finalists) if stage.keeps_a_front else []
         return StageOutcome(winner, finalists, front, self._candidates, self._objective)
 
     def _explore(self) -> list[tuple[str, Step]]:
@@ -89,9 +94,11 @@ class StageSearch:
         taught = self._documents_with_references()
         probe = [pool.take(slice(2 * FIRST_SAMPLE[bench.device])) for pool in self._pools(taught, stage.rank_by)]
         space = self._space(probe)
-        if not len(space.start):
+        if not space.changes_anything:
             log.info("The inputs of stage '%s' do not differ in anything that it may change.", stage.name)
             return []
+        if not len(space.start):
+            return [(f"{stage.method}, which has nothing to search", space.decode(space.start))]
         start = space.start if stage.start is None else self._saved_start(space)
         warm = self._warm_start(space, start, taught, "warm start")
         # What a warm start has left to gain lies in the difference between the likelihood and the metric.
@@ -152,7 +159,7 @@ class StageSearch:
             return space.encode(saved_step(self._stage))
 
     def _can_learn(self, space: Space, taught: Sequence[Sample]) -> bool:
-        is_possible = taught and space.rates.any() and self._bench.engine.is_fast
+        is_possible = taught and space.rates.any() and self._bench.crew.is_fast
         return bool(self._stage.warm_start and is_possible and self._clock.left > 0)
 
     def _warm_start(self, space: Space, start: np.ndarray, taught: Sequence[Sample], title: str) -> np.ndarray | None:
@@ -162,7 +169,7 @@ class StageSearch:
             return None
         clock = bench.clock(self._clock.left / 2)
         bench.progress.begin(f"{self._stage.name}: {title}", steps, "steps", clock.left)
-        warm = climb(bench, space, start, Deck(taught, self._rng), objective, steps, clock)
+        warm = climb(bench, space, start, Deck(taught, self._rng), objective, steps, clock, self._stage.name)
         probe = [pool.take(slice(3 * FIRST_SAMPLE[bench.device])) for pool in self._search]
         before, after = map(objective.fitness, bench.try_out([space.decode(start), space.decode(warm)], probe))
         log.info(
@@ -174,11 +181,9 @@ class StageSearch:
         return warm if after >= before and not np.array_equal(warm, start) else None
 
     def _front(self, finalists: Sequence[Finalist]) -> list[Finalist]:
-        library, objective = self._bench.library, self._objective
+        objective = self._objective
         allowed = [finalist for finalist in finalists if objective.standing(finalist.result)[0]]
-        points = {
-            tuple(trade_offs(self._stage, objective, f.result, library.resolve(f.step))): f for f in allowed[::-1]
-        }
+        points = {tuple(trade_offs(self._stage, objective, f.result, f.layers)): f for f in allowed[::-1]}
         beaten = {p for p in points for other in points if other != p and all(np.greater_equal(other, p))}
         return [points[point] for point in sorted(points.keys() - beaten, reverse=True)]
 
@@ -186,5 +191,5 @@ class StageSearch:
 def saved_step(stage: Stage) -> Step:
     """The stage of the same name in the merge that this stage starts from, or else its last."""
     assert stage.start is not None
-    steps = Merge.read(stage.start).stages
+    steps = read(Merge, stage.start).stages
     return next((step for step in steps if step.name == stage.name), steps[-1])

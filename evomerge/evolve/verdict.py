@@ -1,16 +1,20 @@
 """Whether the winner is better than what the user had without searching, judged on the holdout."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from evomerge.evolve.examples import Duel, duel
 from evomerge.fitness.marks import Marks, Result
 from evomerge.fitness.objective import Objective
+from evomerge.fitness.task import Task
 
 _RESAMPLES, _FEW_RESAMPLES = 1000, 200
+_DETECTABLE = 2.8  # standard errors, for a 95% interval to leave out zero four times in five
+USUAL_DISAGREEMENT = 0.2  # the share of documents that just one of two similar models gets right
 Word = Literal["better", "no different", "worse"]
 
 
@@ -33,6 +37,8 @@ class Row:
     scores: dict[str, float]
     cut_off: dict[str, float]
     fitness: float
+    intervals: dict[str, tuple[float, float]]  # 95%, of each score by itself
+    fitness_interval: tuple[float, float]
     differences: dict[str, Difference]  # by task; empty in the winner's own row
     overall: Difference | None
 
@@ -56,10 +62,27 @@ class Verdict:
     floors: list[Floor]
     metrics: dict[str, str]
     documents: dict[str, int]
+    best_rival: str
+    duels: dict[str, Duel]  # with that rival, by task
+    plain_on_selection: dict[str, dict[str, float]]  # the scores by which the best plain merge was chosen
 
 
-def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, floors: Objective, seed: int) -> Verdict:
-    """`floors` holds the floors as they stand on these documents."""
+def detectable_gain(tasks: Sequence[Task]) -> float:
+    """The least gain in these tasks' mean that their holdout would show, in standard deviations of one document's."""
+    weights = np.array([task.settings.weight for task in tasks]) if len(tasks) > 1 else np.ones(1)
+    families = np.array([len({document.family for document in task.holdout}) for task in tasks])
+    return _DETECTABLE * math.sqrt((weights**2 / families).sum()) / weights.sum()
+
+
+def judge(
+    winner: Result,
+    rivals: Mapping[str, Result],
+    plain: Mapping[str, Result],
+    objective: Objective,
+    floors: Objective,
+    seed: int,
+) -> Verdict:
+    """`plain` holds results on the selection documents, and `floors` the floors as they stand on the holdout."""
     rng = np.random.default_rng(seed)
     # Metrics such as BLEU work through all the text again for each resample.
     is_slow = any(isinstance(marks.values[0], tuple) and isinstance(marks.values[0][-1], str) for marks in winner.marks)
@@ -75,22 +98,29 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
         return scores, shares @ utilities
 
     ours, our_fitness = resample(winner)
-    rows = []
-    for name, result in rivals.items():
-        theirs, their_fitness = resample(result)
-        differences = {
-            task.name: _difference(winner.scores[task.name] - result.scores[task.name], ours[index], theirs[index])
-            for index, task in enumerate(tasks)
-        }
-        overall = _difference(objective.mean(winner) - objective.mean(result), our_fitness, their_fitness)
-        rows.append(Row(name, result.scores, result.cut_off, objective.mean(result), differences, overall))
 
-    checked = []
-    for index, task in enumerate(tasks):
-        if task in floors.floors:
-            score, low, high = _difference(winner.scores[task.name], ours[index], np.zeros(resamples))
-            floor = floors.floors[task]
-            checked.append(Floor(task.name, floor, score, low, high, high >= floor if task.sign > 0 else low <= floor))
+    def row(name: str, result: Result) -> Row:
+        theirs, their_fitness = (ours, our_fitness) if result is winner else resample(result)
+        intervals = {task.name: _interval(theirs[index]) for index, task in enumerate(tasks)}
+        own = Row(
+            name, result.scores, result.cut_off, objective.mean(result), intervals, _interval(their_fitness), {}, None
+        )
+        with np.errstate(invalid="ignore"):
+            differences = {
+                task.name: Difference(
+                    winner.scores[task.name] - result.scores[task.name], *_interval(ours[i] - theirs[i])
+                )
+                for i, task in enumerate(tasks)
+            }
+            overall = Difference(objective.mean(winner) - own.fitness, *_interval(our_fitness - their_fitness))
+        return replace(own, differences=differences, overall=overall)
+
+    merge = replace(row("merge", winner), differences={}, overall=None)
+    rows, checked = [row(name, result) for name, result in rivals.items()], []
+    for task, floor in floors.floors.items():
+        low, high = merge.intervals[task.name]
+        holds = high >= floor if task.sign > 0 else low <= floor
+        checked.append(Floor(task.name, floor, merge.scores[task.name], low, high, holds))
 
     best = max(rows, key=lambda row: row.fitness)
     assert best.overall is not None
@@ -102,15 +132,9 @@ def judge(winner: Result, rivals: Mapping[str, Result], objective: Objective, fl
     )
     metrics = {task.name: task.metric for task in tasks}
     documents = {marks.sample.task.name: len(marks.values) for marks in winner.marks}
-    return Verdict(
-        word,
-        sentence,
-        Row("merge", winner.scores, winner.cut_off, objective.mean(winner), {}, None),
-        rows,
-        checked,
-        metrics,
-        documents,
-    )
+    duels = {marks.sample.task.name: duel(marks, rivals[best.name].of(marks.sample.task)) for marks in winner.marks}
+    tried = {name: result.scores for name, result in plain.items()}
+    return Verdict(word, sentence, merge, rows, checked, metrics, documents, best.name, duels, tried)
 
 
 def _draws(marks: Marks, resamples: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -130,9 +154,7 @@ def _resampled(marks: Marks, draws: list[np.ndarray]) -> list[float]:
     ]
 
 
-def _difference(mean: float, ours: np.ndarray, theirs: np.ndarray) -> Difference:
-    with np.errstate(invalid="ignore"):
-        gaps = ours - theirs
-    gaps = gaps[np.isfinite(gaps)]
-    low, high = np.percentile(gaps, [2.5, 97.5]).round(12) if len(gaps) else (math.nan, math.nan)
-    return Difference(mean, float(low), float(high))
+def _interval(draws: np.ndarray) -> tuple[float, float]:
+    finite = draws[np.isfinite(draws)]
+    low, high = np.percentile(finite, [2.5, 97.5]).round(12) if len(finite) else (math.nan, math.nan)
+    return float(low), float(high)

@@ -33,7 +33,14 @@ def count_steps(stage: Stage, pools: Sequence[Sample]) -> int:
 
 
 def climb(
-    bench: Workbench, space: Space, start: np.ndarray, deck: Deck, objective: Objective, steps: int, clock: Clock
+    bench: Workbench,
+    space: Space,
+    start: np.ndarray,
+    deck: Deck,
+    objective: Objective,
+    steps: int,
+    clock: Clock,
+    stage: str,
 ) -> np.ndarray:
     differentiate = bench.evaluator.journal.differentiator(steps)
     # Adam's steps have about the same size for every gene, so it moves genes measured in their own rates.
@@ -61,6 +68,9 @@ def climb(
                 genes = space.clip(start + space.rates * moved.numpy())
                 moved.copy_(torch.from_numpy((genes - start) / np.where(space.rates, space.rates, 1)))
                 recent = [*recent[-9:], gradient.value]
+                bench.keeper.record_step(
+                    {"stage": stage, "step": step, "likelihood": gradient.value, "elapsed": bench.elapsed}
+                )
             if step:  # the first one compiles
                 bench.forecast.observe(bench.evaluator.journal.seconds - began, DOCUMENTS_PER_STEP * GRADIENT_COST)
         bench.keep_best(space.decode(genes))

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from evomerge.engine.engine import Engine
+from evomerge.engine.crew import Crew
 from evomerge.engine.journal import Journal
 from evomerge.evolve.forecast import Forecast
 from evomerge.fitness.encoding import Encoder
@@ -13,6 +13,7 @@ from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Result, Sample
 from evomerge.merge.description import Merge, Step
 from evomerge.merge.library import Library
+from evomerge.merge.terms import Model
 
 
 class Progress(Protocol):
@@ -25,38 +26,53 @@ class Keeper(Protocol):
     def record(self, line: dict[str, Any]) -> None:
         """Takes a line of the history."""
 
+    def record_step(self, line: dict[str, Any]) -> None:
+        """Takes a step of a warm start."""
+
+    def end_generation(self) -> None: ...
+
     def keep_best(self, merge: Callable[[], Merge]) -> None:
         """Takes the best merge so far."""
+
+
+class Baseline(NamedTuple):
+    """A source at its best."""
+
+    model: Model
+    encoder: Encoder | None  # its own, if that is not the result's
 
 
 @dataclass(frozen=True)
 class Workbench:
     library: Library
     evaluator: Evaluator
-    sources: Mapping[str, Encoder | None]  # the recipe's models; each with its own encoder, if that is not the result's
-    base: str | None
+    sources: Mapping[str, Baseline]  # the recipe's models
     seed: int
     progress: Progress
     forecast: Forecast
     keeper: Keeper
 
     @property
-    def engine(self) -> Engine:
-        return self.evaluator.journal.engine
+    def crew(self) -> Crew:
+        return self.evaluator.journal.crew
 
     @property
     def device(self) -> str:
-        return self.engine.plan.device.type
+        return self.crew.plan.device.type
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds of work so far, over all runs in this folder."""
+        return round(self.evaluator.journal.seconds, 2)
 
     def clock(self, seconds: float) -> "Clock":
         return Clock(self.evaluator.journal, seconds)
 
     def score_sources(self, samples: Sequence[Sample]) -> dict[str, Result]:
-        """Each at its best: in its own chat template."""
         results: dict[str, Result] = {}
-        for encoder in dict.fromkeys(self.sources.values()):
-            names = [name for name, own in self.sources.items() if own is encoder]
-            models = [self.library.models[name] for name in names]
+        for encoder in dict.fromkeys(baseline.encoder for baseline in self.sources.values()):
+            names = [name for name, baseline in self.sources.items() if baseline.encoder is encoder]
+            models = [self.sources[name].model for name in names]
             results |= zip(names, self.evaluator.recall(models, samples, encoder), strict=True)
         self.forecast.observe_baselines(list(results.values()))
         return {name: results[name] for name in self.sources}

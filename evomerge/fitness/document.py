@@ -8,6 +8,7 @@ import xxhash
 from lm_eval.models.utils import postprocess_generated_text
 
 from evomerge.engine.requests import Generate, Likelihood
+from evomerge.engine.vision import as_files
 from evomerge.errors import blaming
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.subject import Responses, Subject
@@ -27,6 +28,11 @@ class Document:
     def instances(self) -> list[Any]:
         with blaming(f"document {self.number + 1} of {self.subject.name} cannot be rendered", Exception):
             return self.subject.render(self.row, self.number, self.examples)
+
+    @property
+    def prompt(self) -> str:
+        """The text before the answer; for a perplexity, the text itself."""
+        return str(self.instances[0].args[0])
 
     def requests(self, encoder: Encoder | None = None) -> Requests:
         """In the result's chat template, or in that of another encoder."""
@@ -54,7 +60,9 @@ class Document:
             return [encoder.likelihood(*instance.args)]
         if instance.request_type == "loglikelihood_rolling":
             return encoder.rolling(*instance.args)
-        (context, own), settings = instance.args, self.subject.settings
+        (context, own, *further), settings = instance.args, self.subject.settings
         request = encoder.generate(context, own, settings.generation)._replace(think_end=settings.think_end)
+        if further:
+            request = request._replace(prompt=(), scene=(context, settings.uses_chat, as_files(further[0]["visual"])))
         names = (f"{self._seed} {self.ties[0]} {instance.idx} {repeat}" for repeat in range(instance.repeats))
         return [request._replace(seed=xxhash.xxh32_intdigest(name.encode())) for name in names]

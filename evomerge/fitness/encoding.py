@@ -26,9 +26,9 @@ class Conversation(str):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any, end_tokens: Sequence[int] = ()) -> None:
-        """`end_tokens` replace those of the result's generation config."""
-        self.tokenizer, self._end_tokens = tokenizer, tuple(end_tokens)
+    def __init__(self, tokenizer: Any, config: Any, end_tokens: Sequence[int] = (), sees: bool = False) -> None:
+        """`end_tokens` replace those of the result's generation config. `sees` says that the model takes images."""
+        self.tokenizer, self._end_tokens, self.sees = tokenizer, tuple(end_tokens), sees
         self._max_length: int = resolve_max_length(config, tokenizer)
         self._prefix = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self._prefix_text = tokenizer.decode(self._prefix)

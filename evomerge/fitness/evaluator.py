@@ -69,9 +69,8 @@ class Evaluator:
         values: list[Any] = [None] * len(documents)
         written: list[Completion | None] = [None] * len(documents)
         if sample.by == "likelihood":
-            return Marks(
-                sample, [_closeness(sample.task.reference(each), answers, place) for each in documents], written
-            )
+            values = [_closeness(sample.task.reference(each), answers, place) for each in documents]
+            return Marks(sample, values, written, [[]] * len(documents))
         scored = list(zip(answers.log_likelihoods.tolist(), answers.greedy.tolist(), strict=True))
         texts = answers.texts
 
@@ -84,7 +83,7 @@ class Evaluator:
         try:
             responses = [document.respond(answer_to, encoder) for document in documents]
         except FloatingPointError:
-            return Marks(sample, values, written)
+            return Marks(sample, values, written, [[]] * len(documents))
         by_subject: dict[Subject, list[int]] = {}
         for index, document in enumerate(documents):
             by_subject.setdefault(document.subject, []).append(index)
@@ -98,7 +97,7 @@ class Evaluator:
             graded = subject.grade(instances, [responses[index] for index in indices], self.journal.memo)
             for index, value in zip(indices, graded, strict=True):
                 values[index] = value
-        return Marks(sample, values, written)
+        return Marks(sample, values, written, responses)
 
 
 def _requests(sample: Sample, encoder: Encoder | None) -> Iterator[Request]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
+import xxhash
 from jinja2.sandbox import SandboxedEnvironment
 
 from evomerge.errors import InputError, blaming
@@ -15,9 +16,14 @@ def as_text(value: Any) -> str:
     """A cell as it would stand in a CSV file, so that every format gives the same documents."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return (
-        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=_by_content)
+
+
+def _by_content(value: Any) -> str:
+    """An image's own text holds its address in memory."""
+    return xxhash.xxh3_128_hexdigest(value.tobytes()) if hasattr(value, "tobytes") else str(value)
 
 
 _TEMPLATES = SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text)

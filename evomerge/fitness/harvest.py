@@ -22,6 +22,8 @@ def documents_with_references(
 ) -> tuple[Document, ...]:
     """The search documents that can be ranked by likelihood, if there are enough. `baselines` are the sources'."""
     task, documents = search.task, search.documents
+    if task.has_images:
+        return ()
     if documents[0].subject.output_type != "generate_until":
         return documents if any(task.reference(document) for document in documents[:_PROBED]) else ()
     is_bare = task.settings.think_end is not None or _targets_skip_the_working(baselines)
@@ -60,7 +62,7 @@ def _targets_skip_the_working(baselines: Sequence[Marks]) -> bool:
 def _good_answers(marks: Sequence[Marks]) -> dict[Document, Completion]:
     """Each document's best answer, where that is in the better half and beats the worst answer seen."""
     task, documents, _ = marks[0].sample
-    merit = np.array([[task.sign * each.take(slice(i, i + 1)).score for i in range(len(documents))] for each in marks])
+    merit = task.sign * np.array([each.by_document for each in marks])
     if not np.isfinite(merit).any():
         return {}
     worst = merit[np.isfinite(merit)].min()

@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from evomerge.errors import InputError, blaming, suggestion
+from evomerge.errors import Faults, InputError, blaming, suggestion
 from evomerge.fitness.document import Document
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.own_task import OwnTask
@@ -26,20 +26,36 @@ class TaskLoader:
         self._manager = cache(lambda path, defaults: TaskManager(include_path=path, include_defaults=defaults))
 
     def load(self, fitness: FitnessSettings) -> list[Task]:
-        tasks = [self._load(settings, fitness.task_path) for settings in fitness.filled()]
-        for index, task in enumerate(tasks):
-            if isinstance(fitness.holdout, list):
-                settings = task.settings.held_out_as(fitness.holdout[index], task.metric)
-                task.holdout = self._load(settings, fitness.task_path, for_search=False).documents
-            elif fitness.holdout:
-                count = max(1, round(fitness.holdout * len(task.documents)))
-                task.holdout = task.documents[: whole_families(task.documents, count)]
-            self._held_out.update(tie for document in task.holdout for tie in document.ties)
-        return [self._without_holdout(task) for task in tasks]
+        faults, tasks = Faults(), {}
+        for index, settings in enumerate(fitness.filled()):
+            with faults.at("fitness", "tasks", index):
+                tasks[index] = self._load(settings, fitness.task_path)
+        for index, task in tasks.items():
+            with faults.at("fitness", "holdout", *[index] * isinstance(fitness.holdout, list)):
+                self._hold_out(task, fitness, index)
+        for index, task in tasks.items():
+            with faults.at("fitness", "tasks", index):
+                self._without_holdout(task)
+        faults.raise_any()
+        return list(tasks.values())
 
-    def load_for_stage(self, fitness: TaskList, task_path: Path | None) -> list[Task]:
+    def load_for_stage(self, fitness: TaskList, task_path: Path | None, stage: int) -> list[Task]:
         """A stage's own tasks. The recipe's must be loaded first, because their holdout stays hidden here too."""
-        return [self._without_holdout(self._load(each, fitness.task_path or task_path)) for each in fitness.filled()]
+        faults, tasks = Faults(), []
+        for index, settings in enumerate(fitness.filled()):
+            with faults.at("stages", stage, "fitness", "tasks", index):
+                tasks.append(self._without_holdout(self._load(settings, fitness.task_path or task_path)))
+        faults.raise_any()
+        return tasks
+
+    def _hold_out(self, task: Task, fitness: FitnessSettings, index: int) -> None:
+        if isinstance(fitness.holdout, list):
+            settings = task.settings.held_out_as(fitness.holdout[index], task.metric)
+            task.holdout = self._load(settings, fitness.task_path, for_search=False).documents
+        elif fitness.holdout:
+            count = max(1, round(fitness.holdout * len(task.documents)))
+            task.holdout = task.documents[: whole_families(task.documents, count)]
+        self._held_out.update(tie for document in task.holdout for tie in document.ties)
 
     def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
         if settings.uses_chat and not self._encoder.tokenizer.chat_template:
@@ -89,8 +105,6 @@ class TaskLoader:
             raise InputError(
                 f"{task.task_name} executes code that the model writes; pass --allow-code-execution to run it"
             )
-        if getattr(task, "MULTIMODAL", False):
-            raise InputError(f"{task.task_name} needs images or sound, and evomerge scores text only")
 
     def _without_holdout(self, task: Task) -> Task:
         task.documents = [document for document in task.documents if self._held_out.isdisjoint(document.ties)]

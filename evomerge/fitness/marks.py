@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from evomerge.engine.requests import Completion
 from evomerge.fitness.document import Document
-from evomerge.fitness.subject import UNMARKED
+from evomerge.fitness.subject import UNMARKED, Responses
 from evomerge.fitness.task import Task
 
 
@@ -27,6 +29,7 @@ class Marks:
     sample: Sample
     values: list[Any]
     written: list[Completion | None]  # up to the stop string, thinking included
+    responses: list[Responses]  # as the metric got them; empty for a document that it did not grade
 
     @cached_property
     def score(self) -> float:
@@ -36,15 +39,19 @@ class Marks:
         return sum(values) / len(values) if values else math.nan
 
     @property
+    def by_document(self) -> np.ndarray:
+        return np.array([self.take(slice(index, index + 1)).score for index in range(len(self.values))])
+
+    @property
     def is_marked(self) -> bool:
         return any(value is not UNMARKED for value in self.values)
 
     def take(self, part: slice) -> "Marks":
-        return Marks(self.sample.take(part), self.values[part], self.written[part])
+        return Marks(self.sample.take(part), self.values[part], self.written[part], self.responses[part])
 
     def __add__(self, more: "Marks") -> "Marks":
         sample = self.sample._replace(documents=self.sample.documents + more.sample.documents)
-        return Marks(sample, self.values + more.values, self.written + more.written)
+        return Marks(sample, self.values + more.values, self.written + more.written, self.responses + more.responses)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def _choices(document: Document) -> Choices | None:
     if right.all() or not right.any():
         return None
     lengths = np.array([max(1, len(text)) for text in texts])
-    factors = lengths.mean() / lengths if subject.metric in ("acc_norm", "acc_bytes") else np.ones(len(texts))
+    factors = lengths.mean() / lengths if subject.evens_lengths else np.ones(len(texts))
     return Choices(_likelihoods(document)[: len(texts)], right, factors)
 
 

@@ -1,6 +1,7 @@
 """The `fitness` part of a recipe."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from evomerge.settings import LocalPath, Settings, beside_the_file
+from evomerge.settings.base import LocalPath, Settings, beside_the_file
 
 _KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text")
 
@@ -35,9 +36,17 @@ def _function_in_file(given: Any, info: ValidationInfo) -> tuple[Path, str]:
     return beside_the_file(Path(file), info), name
 
 
-Data = Annotated[str | Path, BeforeValidator(_file_or_dataset)]
-Function = Annotated[tuple[Path, str], BeforeValidator(_function_in_file), PlainSerializer(lambda f: f"{f[0]}:{f[1]}")]
-Label = Annotated[str, BeforeValidator(lambda given: str(given).lower() if isinstance(given, bool) else given)]
+def _as_label(given: Any) -> Any:
+    return str(given).lower() if isinstance(given, bool) else given
+
+
+Data = Annotated[str | Path, BeforeValidator(_file_or_dataset, json_schema_input_type=str)]
+Function = Annotated[
+    tuple[Path, str],
+    BeforeValidator(_function_in_file, json_schema_input_type=str),
+    PlainSerializer(lambda f: f"{f[0]}:{f[1]}"),
+]
+Label = Annotated[str, BeforeValidator(_as_label, json_schema_input_type=str | float | bool)]
 
 
 class SourceFloor(Settings):
@@ -120,7 +129,7 @@ class TaskList(SharedSettings):
     task_path: LocalPath | None = None
     tasks: list[TaskSettings] = Field(min_length=1)
 
-    @field_validator("tasks", mode="before")
+    @field_validator("tasks", mode="before", json_schema_input_type=list[TaskSettings | str] | str)
     @classmethod
     def _names_alone(cls, tasks: Any) -> Any:
         tasks = [tasks] if isinstance(tasks, str) else tasks
@@ -128,8 +137,7 @@ class TaskList(SharedSettings):
 
     @model_validator(mode="after")
     def _something_to_rank_by(self) -> Self:
-        names = [task.name for task in self.tasks]
-        if repeated := {name for name in names if names.count(name) > 1}:
+        if repeated := [name for name, count in Counter(task.name for task in self.tasks).items() if count > 1]:
             raise ValueError(f"the task '{min(repeated)}' is listed twice")
         if not any(task.weight for task in self.tasks):
             raise ValueError("at least one task needs a weight above 0")
@@ -147,7 +155,7 @@ class TaskList(SharedSettings):
 class FitnessSettings(TaskList):
     holdout: float | list[str | Path] = 0.2
 
-    @field_validator("holdout", mode="before")
+    @field_validator("holdout", mode="before", json_schema_input_type=float | list[str] | str)
     @classmethod
     def _share_or_names(cls, holdout: Any) -> Any:
         if isinstance(holdout, int | float) and not 0 <= holdout < 1:

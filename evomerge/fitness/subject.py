@@ -5,11 +5,13 @@ import json
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import xxhash
 
+from evomerge.engine.vision import as_conversation
 from evomerge.errors import InputError, blaming, suggestion
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.fields import as_text
@@ -27,6 +29,11 @@ class Subject:
         self.task, self.settings, self.encoder = task, settings, encoder
         self.name: str = task.task_name
         self.output_type: str = task.OUTPUT_TYPE
+        self.has_images = bool(getattr(task, "MULTIMODAL", False))
+        if self.has_images and (task.config.doc_to_audio or self.output_type != "generate_until"):
+            raise InputError(f"{self.name} needs sound, or choices about images; only written answers to images work")
+        if self.has_images and not encoder.sees:
+            raise InputError(f"{self.name} needs images, and `output.like` is not a vision-language model")
         self.reward = settings.reward and Reward(*settings.reward)
         aggregations, directions = task.aggregation(), task.higher_is_better()
         if self.reward:
@@ -50,6 +57,23 @@ class Subject:
         for method in ("doc_to_text", "doc_to_target", "doc_to_choice"):
             setattr(task, method, _remembering(getattr(task, method)))
 
+    @property
+    def evens_lengths(self) -> bool:
+        """Whether the metric divides each choice's log-likelihood by its length."""
+        return self.metric in ("acc_norm", "acc_bytes")
+
+    @property
+    def origin(self) -> str:
+        """Where the documents come from, with no local path."""
+        if isinstance(data := self.settings.data, Path):
+            return f"the file {data.name}"
+        split = (
+            self.settings.split or "default"
+            if data
+            else self.task.config.test_split or self.task.config.validation_split
+        )
+        return f"the {split} split" + (f" of {data}" if data else "")
+
     def ties(self, row: Any) -> tuple[int, ...]:
         """Hashes of what relates a row to others. The first is of its content."""
         cells, column = self.cells(row), self.settings.group_by
@@ -68,8 +92,8 @@ class Subject:
     def render(self, row: Any, number: int, examples: Sequence[Any]) -> list[Any]:
         """lm-eval's instances for a row, after these few-shot examples."""
         task, settings = self.task, self.settings
-        template = partial(self.encoder.chat, extras=settings.template_kwargs) if settings.uses_chat else None
-        chat = {"apply_chat_template": settings.uses_chat, "chat_template": template}
+        template = as_conversation if self.has_images else partial(self.encoder.chat, extras=settings.template_kwargs)
+        chat = {"apply_chat_template": settings.uses_chat, "chat_template": template if settings.uses_chat else None}
         task.sampler = SimpleNamespace(sample=lambda **_: examples)
         context = task.fewshot_context(
             row, len(examples), system_instruction=settings.system, fewshot_as_multiturn=settings.uses_chat,

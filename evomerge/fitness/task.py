@@ -37,6 +37,10 @@ class Task:
         return self.settings.weight > 0 or self.settings.at_least is not None
 
     @property
+    def has_images(self) -> bool:
+        return any(document.subject.has_images for document in self.documents)
+
+    @property
     def is_smooth(self) -> bool:
         """Whether the metric is itself a likelihood."""
         return self.documents[0].subject.output_type == "loglikelihood_rolling" or self.metric.endswith("perplexity")

@@ -1,18 +1,20 @@
 """Terms to tensors: the one way, for searching and for writing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evomerge.checkpoint.adapter import Adapted
+from evomerge.checkpoint.rows import Rows
 from evomerge.checkpoint.tensors import Stored
-from evomerge.errors import InputError
 from evomerge.merge import kernels
-from evomerge.merge.methods import MASK_BITS, METHODS
-from evomerge.merge.statistics import DENSITY_STEPS, magnitude_cuts
-from evomerge.merge.terms import Blended, Scaled, Term, entries
+from evomerge.merge.devices import upload
+from evomerge.merge.method import ROWS, SETTLED
+from evomerge.merge.methods import METHODS
+from evomerge.merge.terms import Blended, Scaled, Term
 
 
 class Builder:
@@ -20,8 +22,8 @@ class Builder:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self._blend = kernels.Kernel(kernels.blend)
-        self._cuts: dict[tuple[Term, Term], np.ndarray] = {}
+        self._blend, self._tally = kernels.Kernel(kernels.blend), kernels.Kernel(kernels.tally)
+        self._statistics: dict[Hashable, Any] = {}
 
     def operand(self, term: Term) -> Tensor:
         """A term that another is computed from. A stored tensor keeps its own dtype."""
@@ -36,6 +38,8 @@ class Builder:
         if isinstance(term, Adapted):
             magnitude = None if term.magnitude is None else self.operand(term.magnitude)
             value = term.expand(self.operand(term.base), self.operand(term.down), self.operand(term.up), magnitude)
+        elif isinstance(term, Rows):
+            value = term.gather(self.operand, self.dtype, self.device)
         elif isinstance(term, Scaled):
             value = self.operand(term.term).to(torch.float32, copy=True)
             value = value.add_(term.offset).mul_(term.factor).sub_(term.offset)
@@ -47,50 +51,53 @@ class Builder:
         self.run(self._blend, jobs)
 
     def run(self, kernel: kernels.Kernel, jobs: Sequence[tuple[Blended, Tensor]]) -> list[list[Tensor]]:
-        """Runs the kernel for terms of one blend, each with its first tensor. Their coefficients travel together."""
+        """Runs the kernel for these terms, each with its first tensor. Their coefficients travel together."""
         if not jobs:
             return []
-        count = len(jobs[0][0].inputs)
-        table = np.zeros((len(jobs), 4, count + -count % 4), np.float32)  # padded, to keep each row aligned
-        table[:, :3, :count] = [self._coefficients(term) for term, _ in jobs]
-        table.view(np.int32)[:, 3, :count] = [term.mask_keys for term, _ in jobs]
-        uploaded = upload(table, self.device)[:, :, :count]
-        return [
-            kernel(
-                METHODS[term.method],
-                term.normalize,
-                numbers,
-                keys,
-                [first, *map(self.operand, (term.base, *term.inputs))],
-            )
-            for (term, first), numbers, keys in zip(
-                jobs, uploaded[:, :3], uploaded[:, 3].view(torch.int32), strict=True
-            )
-        ]
+        passes = [METHODS[term.method].plan(_Inputs(self, term)) for term, _ in jobs]
+        most = max(len(term.inputs) for term, _ in jobs)
+        table = np.zeros((len(jobs), ROWS + 1, most + -most % 4), np.float32)  # padded, to keep each row aligned
+        for rows, (term, _), each in zip(table, jobs, passes, strict=True):
+            rows[: len(each.numbers), : len(term.inputs)] = each.numbers or 0
+            rows.view(np.int32)[ROWS, : len(term.inputs)] = term.mask_keys
+        uploaded, results = upload(table, self.device), []
+        for (term, first), each, numbers, keys in zip(
+            jobs, passes, uploaded[:, :ROWS, :most], uploaded[:, ROWS, :most].view(torch.int32), strict=True
+        ):
+            if len(term.inputs) < most:
+                numbers, keys = numbers[:, : len(term.inputs)], keys[: len(term.inputs)]
+            inputs = [self.operand(each) for each in term.inputs]
+            maps = [tensor.to(self.device).contiguous() for tensor in each.maps()]
+            operands = [self.operand(term.base) if term.base else inputs[0], *inputs, *maps]
+            if each.tally:
+                sums = torch.stack(self._tally(each.tally.parts, numbers, keys, operands)).sum(0)
+                numbers[SETTLED] = each.tally.settle(sums)
+            results.append(kernel(each.formula, numbers, keys, [first, *operands]))
+        return results
 
-    def _coefficients(self, term: Blended) -> tuple[Sequence[float], ...]:
-        """Weights, cuts and rescales."""
-        trim, densities = METHODS[term.method].trim, term.densities
-        if trim == "random":
-            if entries(term) >= 2**31:
-                raise InputError(f"{term.method} cannot mask a tensor of 2^31 entries or more")
-            return term.weights, [round(each * 2**MASK_BITS) for each in densities], [1 / each for each in densities]
-        if trim == "magnitude":
-            tables = (self._cuts_of(operand, term.base) for operand in term.inputs)
-            return (
-                term.weights,
-                [cuts[round(d * DENSITY_STEPS)] for cuts, d in zip(tables, densities, strict=True)],
-                densities,
-            )
-        return term.weights, densities, densities
+    def measure(
+        self, statistic: Callable[..., Any], base: Term | None, inputs: Sequence[Term], arguments: tuple[Hashable, ...]
+    ) -> Any:
+        key = statistic, base, inputs, arguments
+        if (value := self._statistics.get(key)) is None:
+            value = statistic(base and self.operand(base), [self.operand(each) for each in inputs], *arguments)
+            if not isinstance(value, Tensor):
+                self._statistics[key] = value
+            elif self._has_room_for(value):
+                self._statistics[key] = value.cpu()
+        return value
 
-    def _cuts_of(self, term: Term, base: Term) -> np.ndarray:
-        if (term, base) not in self._cuts:
-            self._cuts[term, base] = magnitude_cuts(self.operand(term), self.operand(base))
-        return self._cuts[term, base]
+    def _has_room_for(self, statistic: Tensor) -> bool:
+        """Whether to keep a statistic that has an entry for each of the tensor's."""
+        return False
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """To the device, without waiting for the work queued there."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+class _Inputs:
+    def __init__(self, builder: Builder, term: Blended) -> None:
+        self._builder, self._term = builder, term
+        self.settings: Any = dict(term.settings)
+        self.shape, self.count, self.has_base = term.shape, len(term.inputs), term.base is not None
+
+    def measure(self, statistic: Callable[..., Any], *arguments: Hashable, only: int | None = None) -> Any:
+        inputs = self._term.inputs
+        return self._builder.measure(statistic, self._term.base, inputs if only is None else (inputs[only],), arguments)

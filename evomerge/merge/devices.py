@@ -1,7 +1,8 @@
-"""Which device to work on."""
+"""Which device to work on, and moving arrays there."""
 
 import os
 
+import numpy as np
 import torch
 
 from evomerge.errors import InputError, blaming
@@ -26,3 +27,9 @@ def choose_device(name: str | None) -> torch.device:
 def enforce_limit(device: torch.device, usable_bytes: int) -> None:
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(usable_bytes / torch.cuda.mem_get_info(device)[1], device)
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """To the device, without waiting for the work queued there."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

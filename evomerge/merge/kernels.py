@@ -1,14 +1,14 @@
-"""Running a method over whole tensors: fused in one compiled pass, or uncompiled in pieces."""
+"""Running a formula over whole tensors: fused in one compiled pass, or uncompiled in pieces."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evomerge.merge.compiling import Compiled
-from evomerge.merge.methods import Method, Operands
+from evomerge.merge.method import WEIGHTS, Formula, Operands
 
 # Pieces that stay in a CPU core's cache, or that keep a GPU busy without much scratch memory.
 PIECE = {"cpu": 1 << 17, "cuda": 1 << 23}
@@ -17,30 +17,33 @@ WORTH_COMPILING = {"cpu": 3 * 10**9, "cuda": 10**10}
 _LEAST_TO_TUNE_ON = 1 << 16
 
 
-def blend(method: Method, normalize: bool, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
-    """`tensors` are the result's place, the base and the inputs; `numbers` holds weights, cuts and rescales."""
-    out, *operands = tensors
-    return out.copy_(_combine(method, normalize, numbers[0], numbers, keys, start, operands))
+def blend(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
+    """`tensors` are the result's place, the base, the inputs and the maps."""
+    return tensors[0].copy_(_evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors[1:]))
 
 
-def weight_gradient(
-    method: Method, normalize: bool, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]
-) -> Tensor:
+def tally(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
+    """The sum of each of the formula's tensors, in float64 so that their order does not show. There is no result."""
+    parts = _evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors)
+    return torch.stack([part.sum(dtype=torch.float64) for part in parts])
+
+
+def weight_gradient(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
     """As `blend`, but the first tensor is a gradient of the result, and that of the weights is returned."""
-    gradient, *operands = tensors
 
     def along_gradient(weights: Tensor) -> Tensor:
-        return (_combine(method, normalize, weights, numbers, keys, start, operands) * gradient).sum()
+        return (_evaluate(formula, weights, numbers, keys, start, tensors[1:]) * tensors[0]).sum()
 
-    return torch.func.grad(along_gradient)(numbers[0])
+    return torch.func.grad(along_gradient)(numbers[WEIGHTS])
 
 
-def _combine(
-    method: Method, normalize: bool, weights: Tensor, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]
-) -> Tensor:
-    base, *inputs = (tensor.float() for tensor in tensors)
+def _evaluate(
+    formula: Formula, weights: Tensor, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]
+) -> Any:
+    base, *others = (tensor.float() for tensor in tensors)
     position = torch.arange(start, start + base.numel(), dtype=torch.int32, device=base.device).view_as(base)
-    return method.combine(Operands(base, inputs, position, weights, numbers[1], numbers[2], keys, normalize))
+    operands = Operands(base, others[: len(keys)], others[len(keys) :], position, weights, numbers, keys)
+    return formula.function(operands, *formula.options)
 
 
 class Kernel:
@@ -52,12 +55,10 @@ class Kernel:
         self._compiled: Compiled | None = None
         self._entries_done = Counter[Any]()
 
-    def __call__(
-        self, method: Method, normalize: bool, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
-    ) -> list[Tensor]:
+    def __call__(self, formula: Formula, numbers: Tensor, keys: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         """The function's result for each piece."""
         size, device = tensors[0].numel(), tensors[0].device.type
-        variant = (method, normalize, *(tensor.dtype for tensor in tensors))
+        variant = (formula, *(tensor.dtype for tensor in tensors))
         self._entries_done[variant] += size * len(keys)
         is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
@@ -67,9 +68,12 @@ class Kernel:
                 self._function, dynamic=False, options={"emulate_precision_casts": True}
             )
             if self._compiled.works:
-                return [self._compiled(method, normalize, numbers.detach(), keys.detach(), 0, _in_rows(tensors))]
-        flat = [tensor.detach().view(-1) for tensor in tensors]
-        return [self._function(method, normalize, numbers, keys, *piece) for piece in pieces(flat, PIECE[device])]
+                return [self._compiled(formula, numbers.detach(), keys.detach(), 0, _in_rows(tensors))]
+        flat, step = [tensor.detach().view(-1) for tensor in tensors], PIECE[device]
+        return [
+            self._function(formula, numbers, keys, start, [tensor[start : start + step] for tensor in flat])
+            for start in range(0, size, step)
+        ]
 
 
 def _in_rows(tensors: list[Tensor]) -> list[Tensor]:
@@ -80,8 +84,3 @@ def _in_rows(tensors: list[Tensor]) -> list[Tensor]:
     for tensor in rows:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return rows
-
-
-def pieces(flat: list[Tensor], size: int) -> Iterator[tuple[int, list[Tensor]]]:
-    for start in range(0, len(flat[0]), size):
-        yield start, [tensor[start : start + size] for tensor in flat]

@@ -1,42 +1,41 @@
 """The models that a merge can name, and how a step of a merge becomes a model."""
 
-import re
 from collections.abc import Iterable
-from functools import cache
-from typing import Any
 
 import torch
-import xxhash
 
-from evomerge.checkpoint.compatibility import check_same_depth, check_shapes
+from evomerge.checkpoint.alignment import align
+from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable, layer_traits, restacked, with_layer_lists
 from evomerge.checkpoint.location import Location
-from evomerge.checkpoint.source import Source, open_sources
-from evomerge.checkpoint.tensors import Key
+from evomerge.checkpoint.opening import open_sources
+from evomerge.checkpoint.output import Output
+from evomerge.checkpoint.source import Source
+from evomerge.checkpoint.tensors import is_before_the_layers
 from evomerge.errors import InputError, blaming
-from evomerge.merge.description import FORMAT, Blend, Merge, Output, Route, Step
+from evomerge.merge.blending import blended
+from evomerge.merge.description import FORMAT, Blend, Merge, Route, Step
 from evomerge.merge.folding import fold_scales
-from evomerge.merge.methods import METHODS
-from evomerge.merge.terms import Blended, Layer, Model, Term, Terms
+from evomerge.merge.terms import Layer, Model, Term
 
 
 class Library:
-    """The sources, and the winner of each stage so far."""
+    """The sources, and the winner of each stage so far. All its models share the result's vocabulary and head."""
 
-    def __init__(self, sources: dict[str, Source], like: str, dtype: str | None = None) -> None:
-        check_shapes(sources)
-        self.sources = sources
-        self.template = sources[like]
-        self.dtype: torch.dtype = getattr(torch, dtype) if dtype else self.template.dtype
-        self.output = Output(like=like, dtype=str(self.dtype).removeprefix("torch."))
+    def __init__(self, sources: dict[str, Source], output: Output, base: str | None = None) -> None:
+        self.like, self.base = output.like or next(iter(sources)), base
+        self.dtype: torch.dtype = getattr(torch, output.dtype) if output.dtype else sources[self.like].dtype
+        self.output = output.model_copy(update={"like": self.like, "dtype": str(self.dtype).removeprefix("torch.")})
+        self.originals, self.sources = sources, align(sources, self.output, base)
+        self.template = self.sources[self.like]
         self.config = with_layer_lists(self.template.config)
-        self.models = {name: self._model_of(source) for name, source in sources.items()}
+        self.models = {name: self._model_of(source) for name, source in self.sources.items()}
         self.steps: list[Step] = []
         self._routed: set[str] = set()
 
     @classmethod
-    def of_merge(cls, merge: Merge) -> "Library":
-        library = cls(open_sources(merge.sources), merge.output.like, merge.output.dtype)
+    def of_merge(cls, merge: Merge, sources: dict[str, Source] | None = None) -> "Library":
+        library = cls(sources or open_sources(merge.sources), merge.output, merge.base)
         for step in merge.stages:
             with blaming(f"stage '{step.name}'"):
                 library.add(step)
@@ -44,12 +43,20 @@ class Library:
 
     @classmethod
     def of_checkpoint(cls, location: Location, base: Location | None = None) -> "Library":
-        return cls(open_sources({str(location): location}, base), str(location))
+        return cls(open_sources({str(location): location}, base), Output())
+
+    @property
+    def locations(self) -> dict[str, Location]:
+        return {name: source.location for name, source in self.sources.items()}
 
     @property
     def result(self) -> Model:
         """The last model, as it would be written."""
         return self.folded(next(reversed(self.models.values())))
+
+    def original(self, name: str) -> Model:
+        """A source as it was published: with its own vocabulary, and to be run under its own config."""
+        return self._model_of(self.originals[name])._replace(owner=name)
 
     def add(self, step: Step) -> None:
         self.models[step.name] = self.resolve(step)
@@ -58,8 +65,8 @@ class Library:
             self._routed.add(step.name)
 
     def describe(self, *further: Step) -> Merge:
-        locations = {name: source.location for name, source in self.sources.items()}
-        return Merge(format=FORMAT, sources=locations, stages=(*self.steps, *further), output=self.output)
+        stages = (*self.steps, *further)
+        return Merge(format=FORMAT, sources=self.locations, base=self.base, stages=stages, output=self.output)
 
     def resolve(self, step: Step) -> Model:
         if isinstance(step, Blend):
@@ -69,10 +76,13 @@ class Library:
     def folded(self, model: Model) -> Model:
         return fold_scales(model, self.config["model_type"])
 
-    def config_of(self, model: Model) -> dict[str, Any]:
+    def form_of(self, model: Model) -> Source:
+        """A source with the config, tensor names and tokenizer that this model is run and written with."""
+        if model.owner is not None:
+            return self.originals[model.owner]
         if model.origins == list(range(self.template.depth)):
-            return self.template.config
-        return restacked(self.config, [layer.traits for layer in model.layers])
+            return self.template
+        return self.template._replace(config=restacked(self.config, [layer.traits for layer in model.layers]))
 
     def first_routed(self, names: Iterable[str]) -> str | None:
         """The first of these that has a searched path. A blend of them keeps that path and its scales."""
@@ -93,68 +103,11 @@ class Library:
             if hop.layer >= len(self.models[hop.model].layers):
                 raise InputError(f"'{hop.model}' has no layer {hop.layer}")
             layers.append(self.models[hop.model].layers[hop.layer]._replace(scale=hop.scale))
-        return Model(self.models[route.ends].ends, tuple(layers))
+        pairs = zip(self.models[route.ends].ends, self.models[route.exit or route.ends].ends, strict=True)
+        return Model(tuple(first if is_before_the_layers(first[0]) else last for first, last in pairs), tuple(layers))
 
     def _blend(self, blend: Blend) -> Model:
-        routed = self.first_routed(blend.weights)
-        if routed is None:
-            check_same_depth({name: self.sources[name] for name in blend.inputs if name in self.sources})
-        frame = self.models[routed or next(iter(blend.weights))]
-        base = _along(frame, self.models[blend.base], frame) if blend.base else frame
-        inputs = [_along(frame, self.models[name], base) for name in blend.weights]
-        frozen = freezing(blend.freeze)
-
-        def blended(layer: int | None, base_terms: Terms, input_terms: list[Terms]) -> Terms:
-            terms = []
-            for (role, base_term), *versions in zip(base_terms, *input_terms, strict=True):
-                name = str(Key(layer, role))
-                others = tuple(term for _, term in versions)
-                terms.append((role, base_term if frozen.search(name) else _blend_term(blend, name, base_term, others)))
-            return tuple(terms)
-
-        layers = (
-            layer._replace(terms=blended(slot, base.layers[slot].terms, [model.layers[slot].terms for model in inputs]))
-            for slot, layer in enumerate(frame.layers)
-        )
-        return Model(blended(None, base.ends, [model.ends for model in inputs]), tuple(layers))
-
-
-def freezing(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Finds the names that contain one of the patterns, in which * stands for anything."""
-    return re.compile("|".join(".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns) or "(?!)")
-
-
-def _along(frame: Model, model: Model, stand_in: Model) -> Model:
-    """`model`'s version of the layer at each slot of `frame`, or `stand_in`'s where it has none."""
-    if model.origins == frame.origins:
-        return model
-    by_origin = {layer.origin: layer for layer in reversed(model.layers)}
-    return Model(model.ends, tuple(by_origin.get(o, stand_in.layers[slot]) for slot, o in enumerate(frame.origins)))
-
-
-def _blend_term(blend: Blend, tensor: str, base: Term, inputs: tuple[Term, ...]) -> Term:
-    method = METHODS[blend.method]
-    if not method.needs_base:
-        base = inputs[0]
-    if (method.needs_base or blend.normalize) and all(term == base for term in inputs):
-        return base
-
-    def at_tensor(coefficient: float | dict[str, float]) -> float:
-        if isinstance(coefficient, dict) and tensor not in coefficient:
-            raise InputError(f"no coefficient is given for {tensor}")
-        return coefficient[tensor] if isinstance(coefficient, dict) else coefficient
-
-    return Blended(
-        blend.method,
-        blend.normalize,
-        base,
-        inputs,
-        tuple(map(at_tensor, blend.weights.values())),
-        tuple(at_tensor(blend.densities.get(name, 1.0)) for name in blend.weights),
-        tuple(mask_key(blend.seed, name, tensor) for name in blend.weights),
-    )
-
-
-@cache
-def mask_key(seed: int, source: str, tensor: str) -> int:
-    return int.from_bytes(xxhash.xxh32_digest(f"{seed}\0{source}\0{tensor}".encode()), "big", signed=True)
+        routed = self.first_routed(blend.models)
+        if routed is None and blend.layers is None:
+            check_same_depth({name: len(self.models[name].layers) for name in blend.inputs})
+        return blended(blend, self.models, routed)

@@ -1,28 +1,80 @@
-"""What a method needs to know about a task vector, whatever the genes."""
+"""What methods need to know about their inputs, whatever the genes. `Inputs.measure` runs each of these once."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.merge.kernels import PIECE, pieces
+from evomerge.merge.method import Inputs
 
-DENSITY_STEPS = 1000
+Quantity = Callable[[Tensor, list[Tensor]], Tensor]  # elementwise, of the base and the inputs
+Lines = Literal["whole", "rows", "columns"]
+
+_GRID_STEPS = 1000
+_PIECE = {"cpu": 1 << 20, "cuda": 1 << 25}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def magnitude_cuts(tensor: Tensor, base: Tensor) -> np.ndarray:
-    """Entry k is the least magnitude among the largest k / DENSITY_STEPS of the task vector."""
-    size = tensor.numel()
-    kept = np.arange(DENSITY_STEPS + 1) * size // DENSITY_STEPS
-    ranks = np.minimum(size - kept, size - 1)
-    if tensor.is_cuda:
-        # A full sort would need many times the tensor's memory; counting distinct values does not.
-        pairs = pieces([tensor.view(-1), base.view(-1)], 4 * PIECE["cuda"])
-        parts = [(a.float() - b).abs_().unique(return_counts=True) for _, (a, b) in pairs]
-        values, order = torch.cat([values for values, _ in parts]).sort()
-        below = torch.cat([counts for _, counts in parts])[order].cumsum(0)
-        cuts = values[torch.searchsorted(below, torch.from_numpy(ranks).to(below.device), right=True)].cpu().numpy()
-    else:
-        magnitudes = (tensor.float() - base).abs_().view(-1).numpy()
-        magnitudes.sort()  # NumPy's is vectorised, and many times quicker than torch's
-        cuts = magnitudes[ranks]
-    return np.where(kept > 0, cuts, np.finfo(np.float32).max)
+def kth_largest(x: Inputs, quantity: Quantity, k: int, among: int, only: int | None = None) -> float:
+    """Exact. One sort serves every k that is a whole number of thousandths of `among`, as searched ones are."""
+    if not k:
+        return _LARGEST_FLOAT
+    ranks, places = _grid(among)
+    if k in places:
+        return float(x.measure(_order_statistics, quantity, ranks, only=only)[places[k]])
+    return float(x.measure(_order_statistics, quantity, np.array([k]).tobytes(), only=only)[0])
+
+
+@cache
+def _grid(among: int) -> tuple[bytes, dict[int, int]]:
+    """With their neighbours, because shares are rounded down one by one before they are added."""
+    ranks = np.unique((np.arange(_GRID_STEPS + 1)[:, None] * among // _GRID_STEPS + np.arange(-2, 2)).clip(1, among))
+    return ranks.tobytes(), {rank: place for place, rank in enumerate(ranks.tolist())}
+
+
+def _order_statistics(base: Tensor, inputs: list[Tensor], quantity: Quantity, ranks: bytes) -> np.ndarray:
+    from_below = base.numel() - np.frombuffer(ranks, np.int64)
+    if not base.is_cuda:
+        values = quantity(base, inputs).view(-1).numpy()
+        values.sort()  # NumPy's is vectorised, and many times quicker than torch's
+        return values[from_below]
+    # A full sort would need many times the tensor's memory; counting distinct values does not.
+    parts = [quantity(first, rest).unique(return_counts=True) for first, *rest in _in_pieces([base, *inputs], 1)]
+    distinct, order = torch.cat([distinct for distinct, _ in parts]).sort()
+    below = torch.cat([counts for _, counts in parts])[order].cumsum(0)
+    return distinct[torch.searchsorted(below, torch.from_numpy(from_below).to(below.device), right=True)].cpu().numpy()
+
+
+def count_nonzero(base: Tensor, inputs: list[Tensor], quantity: Quantity) -> int:
+    return sum(int(quantity(first, rest).count_nonzero()) for first, *rest in _in_pieces([base, *inputs], 1))
+
+
+def ranks_in_rows(base: Tensor, inputs: list[Tensor], quantity: Quantity, top: int) -> Tensor:
+    """Each entry's place in its row, from 0 for the least to `top`, in a byte."""
+    width = base.shape[-1]
+    places = (torch.arange(width) * top / max(1, width - 1)).round().to(base.device, torch.uint8)
+    orders = (quantity(first, rest).argsort(stable=True) for first, *rest in _in_pieces([base, *inputs], width))
+    ranks = [torch.empty_like(order, dtype=torch.uint8).scatter_(1, order, places.expand_as(order)) for order in orders]
+    return torch.cat(ranks).view_as(base)
+
+
+def inner_products(base: Tensor | None, inputs: list[Tensor], lines: Lines) -> np.ndarray:
+    """[lines, inputs, inputs], of the task vectors if there is a base. In float64, so that all devices agree."""
+    tensors = inputs if base is None else [base, *inputs]
+    if lines == "columns":
+        tensors = [tensor.reshape(len(tensor), -1).T for tensor in tensors]
+    parts = []
+    for pieces in _in_pieces(tensors, 1 if lines == "whole" else tensors[0].shape[-1]):
+        stack = torch.stack([piece.double().view(1, -1) if lines == "whole" else piece.double() for piece in pieces], 1)
+        vectors = stack if base is None else stack[:, 1:] - stack[:, :1]
+        parts.append(vectors @ vectors.mT)
+    products = torch.cat(parts)
+    return (products.sum(0, keepdim=True) if lines == "whole" else products).cpu().numpy()
+
+
+def _in_pieces(tensors: list[Tensor], width: int) -> Iterator[tuple[Tensor, ...]]:
+    rows = max(1, _PIECE[tensors[0].device.type] // width)
+    return zip(*(tensor.reshape(-1, width).split(rows) for tensor in tensors), strict=True)

@@ -2,25 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.layer_config import Traits
-from evomerge.checkpoint.tensors import Key, Stored
+from evomerge.checkpoint.source import SourceTerm
+from evomerge.checkpoint.tensors import Key
 
 
 class Blended(NamedTuple):
     method: str
-    normalize: bool
-    base: "Term"
+    base: "Term | None"
     inputs: tuple["Term", ...]
-    weights: tuple[float, ...]
-    densities: tuple[float, ...]
+    settings: tuple[tuple[str, Any], ...]  # the method's parameters; a tuple for one that each input has
     mask_keys: tuple[int, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.base.shape
+        return self.inputs[0].shape
 
 
 class Scaled(NamedTuple):
@@ -35,7 +33,7 @@ class Scaled(NamedTuple):
         return self.term.shape
 
 
-Term = Stored | Adapted | Blended | Scaled
+Term = SourceTerm | Blended | Scaled
 Terms = tuple[tuple[str, Term], ...]  # by role
 
 
@@ -49,6 +47,7 @@ class Layer(NamedTuple):
 class Model(NamedTuple):
     ends: Terms
     layers: tuple[Layer, ...]
+    owner: str | None = None  # the source whose own config and tokenizer it runs with, if not the result's
 
     def items(self) -> Iterator[tuple[Key, Term]]:
         yield from ((Key(None, role), term) for role, term in self.ends)

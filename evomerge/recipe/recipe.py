@@ -1,44 +1,46 @@
 """A recipe: the models, the fitness and the stages."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationInfo, model_validator
+from typing_extensions import TypedDict
 
 from evomerge.checkpoint.location import Location
-from evomerge.errors import suggestion
+from evomerge.checkpoint.output import Output
+from evomerge.errors import Fault, Place, suggestion
 from evomerge.evolve.settings import KEYS_OF_SPACE, Stage
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
-from evomerge.merge.description import DtypeName
+from evomerge.merge.description import check_inputs
 from evomerge.merge.methods import METHODS
-from evomerge.settings import Settings
+from evomerge.settings.base import Invalid, Settings, folder_of
 
 BASE = "base"
+MOST_PARTS = 256  # models, or stages
+
+
+class _Adapter(TypedDict):
+    adapter: str
+    base: str
 
 
 def _locate(given: Any, info: ValidationInfo) -> Location:
-    folder = (info.context or {}).get("folder", Path())
     if isinstance(given, dict) and given.keys() == {"adapter", "base"}:
         return _locate(given["adapter"], info).model_copy(update={"base": _locate(given["base"], info)})
     if not isinstance(given, str) or not given.strip():
         raise ValueError("give a hub id, a folder, or {adapter: ..., base: ...}")
-    return Location.parse(given.strip(), folder)
+    return Location.parse(given.strip(), folder_of(info))
 
 
-Reference = Annotated[Location, BeforeValidator(_locate)]
-
-
-class OutputSettings(Settings):
-    like: str | None = None
-    dtype: DtypeName | None = None
+Reference = Annotated[Location, BeforeValidator(_locate, json_schema_input_type=str | _Adapter)]
 
 
 class Recipe(Settings):
     base: Reference | None = None
-    models: dict[str, Reference] = Field(min_length=1)
+    models: dict[str, Reference] = Field(min_length=1, max_length=MOST_PARTS)
     fitness: FitnessSettings
-    stages: Annotated[list[Stage], Field(min_length=1)] | None = None
-    output: OutputSettings = OutputSettings()
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_PARTS)] | None = None
+    output: Output = Output()
     minutes: PositiveFloat | None = None
     seed: int = Field(0, ge=0)
 
@@ -62,46 +64,63 @@ class Recipe(Settings):
     def filled(self) -> dict[str, Any]:
         """The recipe as plain values, with its defaults filled in."""
 
-        def text(location: Location) -> Any:
-            named = f"{location}@{location.revision}" if location.revision else str(location)
-            return {"adapter": named, "base": text(location.base)} if location.base else named
-
         stages = []
         for stage in self.filled_stages():
             others = set().union(*(keys for space, keys in KEYS_OF_SPACE.items() if space != stage.space))
             others |= {"repeats"} if stage.order != "stacked" else set()
+            others |= {key for key in ("filters", "smooth", "parameters") if not getattr(stage, key)}
             own = {"fitness": _filled_fitness(stage.fitness)} if stage.fitness else {}
             stages.append(stage.model_dump(mode="json", exclude_none=True, exclude=others) | own)
-        places = {"base": text(self.base)} if self.base else {}
-        places["models"] = {name: text(location) for name, location in self.models.items()}
+        places = {"base": self.base.as_written()} if self.base else {}
+        places["models"] = {name: location.as_written() for name, location in self.models.items()}
         rest = self.model_dump(mode="json", exclude_none=True, exclude={"base", "models"})
-        return places | rest | {"stages": stages, "fitness": _filled_fitness(self.fitness)}
+        output = self.output.model_dump(mode="json", exclude_defaults=True)
+        return places | rest | {"stages": stages, "fitness": _filled_fitness(self.fitness), "output": output}
 
     @model_validator(mode="after")
-    def _names_resolve(self) -> Self:
-        if self.base and self.models.get(BASE, self.base) != self.base:
-            raise ValueError(f"the name '{BASE}' is taken by the recipe's base; call that model something else")
-        if (like := self.output.like) is not None and like not in self.locations:
-            raise ValueError(f"output.like: unknown model '{like}'.{suggestion(like, self.locations)}")
-        stages, known = self.filled_stages(), set(self.locations)
-        for stage in stages:
-            if stage.name in known:
-                raise ValueError(f"the name '{stage.name}' is used twice among the models and stages")
-            for name in stage.models or []:
-                if name not in known and name in (other.name for other in stages):
-                    raise ValueError(f"stage '{stage.name}' uses stage '{name}', which does not come before it")
-                if name not in known:
-                    raise ValueError(f"stage '{stage.name}' uses the unknown model '{name}'.{suggestion(name, known)}")
-            if stage.space == "parameters" and METHODS[stage.method].needs_base and not self.base:
-                raise ValueError(f"stage '{stage.name}': {stage.method} needs `base`, what the models were tuned from")
-            known.add(stage.name)
-        for stage in stages[:-1]:
-            if not any(stage.name in (other.models or []) for other in stages):
-                raise ValueError(f"nothing uses stage '{stage.name}'; name it in a later stage's `models`")
-        for task in (task for each in (self.fitness, *(s.fitness for s in stages)) if each for task in each.tasks):
-            if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.models:
-                raise ValueError(f"at_least: unknown model '{floor.source}'.{suggestion(floor.source, self.models)}")
+    def _consistent(self) -> Self:
+        if faults := [*self._faults_in_names(), *self._faults_in_stages()]:
+            raise Invalid(faults)
         return self
+
+    def _faults_in_names(self) -> Iterator[Fault]:
+        if self.base and self.models.get(BASE, self.base) != self.base:
+            yield Fault(("models", BASE), f"the name '{BASE}' is taken by the recipe's base; call it something else")
+        for keys, name in self.output.sources_named().items():
+            if name not in self.locations:
+                yield Fault(("output", *keys), f"unknown model '{name}'.{suggestion(name, self.locations)}")
+        lists: dict[Place, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
+        for place, fitness in ({(): self.fitness} | lists).items():
+            for index, task in enumerate(fitness.tasks if fitness else []):
+                if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.models:
+                    message = f"unknown model '{floor.source}'.{suggestion(floor.source, self.models)}"
+                    yield Fault((*place, "fitness", "tasks", index, "at_least"), message)
+
+    def _faults_in_stages(self) -> Iterator[Fault]:
+        stages, known = self.filled_stages(), set(self.locations)
+        names, used = {stage.name for stage in stages}, {name for stage in stages for name in stage.models or []}
+        for index, stage in enumerate(stages):
+            place: Place = ("stages", index) if self.stages else ("models",)
+            if stage.name in known:
+                yield Fault(place, f"the name '{stage.name}' is used twice among the models and stages")
+            for number, name in enumerate(stage.models or []):
+                if name not in known:
+                    wrong = (
+                        f"stage '{name}', which does not come before it"
+                        if name in names
+                        else f"the unknown model '{name}'."
+                    )
+                    hint = "" if name in names else suggestion(name, known)
+                    yield Fault((*place, "models", number), f"stage '{stage.name}' uses {wrong}{hint}")
+            if stage.space == "parameters" and METHODS[stage.method].base == "required" and not self.base:
+                yield Fault(place, f"{stage.method} needs `base`, what the models were tuned from")
+            try:
+                check_inputs(stage.method, len(stage.models or []))
+            except ValueError as error:
+                yield Fault(place, f"{error}; name them under `models`")
+            if stage is not stages[-1] and stage.name not in used and used <= names | known:
+                yield Fault(place, f"nothing uses stage '{stage.name}'; name it in a later stage's `models`")
+            known.add(stage.name)
 
 
 def _filled_fitness(fitness: TaskList) -> dict[str, Any]:

@@ -47,9 +47,9 @@ class Meter:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Meter]:
+def showing_progress(quiet: bool) -> Iterator[Meter]:
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if quiet or not console.is_terminal:
         yield Meter()
         return
     title, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))

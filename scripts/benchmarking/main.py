@@ -64,7 +64,7 @@ class Benchmark:
         workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
         for row in arguments.rows:
             try:
-                self.apply(self.saved_merge(), row) if row == "apply" else self.candidate(row)
+                self.apply(None, row) if row == "apply" else self.candidate(row)
             except RuntimeError as error:
                 print(f"{row}: {error}", flush=True)
 
@@ -106,17 +106,19 @@ class Benchmark:
 
     def own_recipe(self):
         from benchmarking import ours
-        from evomerge.checkpoint.source import open_sources
+        from evomerge.checkpoint.opening import open_sources
+        from evomerge.checkpoint.output import Output
         from evomerge.merge.builder import Builder
         from evomerge.merge.devices import choose_device
         from evomerge.merge.export import export
         from evomerge.merge.library import Library
         from evomerge.recipe.recipe import Recipe
+        from evomerge.settings.reading import read
 
-        recipe = Recipe.read(self.arguments.recipe)
+        recipe = read(Recipe, self.arguments.recipe)
         self.models = {name: self.scratch / "models" / name for name in recipe.locations}
         for name, source in open_sources(recipe.locations, recipe.base).items():  # mergekit wants full checkpoints
-            export(Library({name: source}, name), Builder(choose_device("cpu"), source.dtype), self.models[name])
+            export(Library({name: source}, Output()), Builder(choose_device("cpu"), source.dtype), self.models[name])
         run, seconds, _ = ours.search(self.arguments.recipe, self.scratch / "run")
         tasks, method = [task.name for task in recipe.fitness.tasks], recipe.filled_stages()[0].method
         peers = [
@@ -127,28 +129,8 @@ class Benchmark:
         self.add("choice", "whole run", run.seconds, None, [], f"host {run.host_bytes / 1e9:.1f} GB")
         self.apply(self.scratch / "run" / "merge.yaml", "apply", method)
 
-    def saved_merge(self):
-        base, *sources = self.models
-        halves = dict.fromkeys(sources, 0.5)
-        merge = {
-            "format": 1,
-            "sources": {name: {"path": str(path)} for name, path in self.models.items()},
-            "stages": [
-                {
-                    "name": "m",
-                    "space": "parameters",
-                    "method": "dare_ties",
-                    "base": base,
-                    "weights": halves,
-                    "densities": halves,
-                }
-            ],
-            "output": {"like": base, "dtype": "bfloat16"},
-        }
-        (self.scratch / "merge.yaml").write_text(yaml.safe_dump(merge))
-        return self.scratch / "merge.yaml"
-
     def apply(self, merge, row, method="dare_ties"):
+        """With no `merge`, both tools get mergekit's config."""
         from benchmarking import ours
 
         def run(command):
@@ -158,7 +140,7 @@ class Benchmark:
 
         out, config = self.scratch / "applied", self.scratch / "mergekit.yaml"
         config.write_text(yaml.safe_dump(self.peer_config(method)))
-        our_run = run([*ours.EVOMERGE, "apply", merge, "--out", out])
+        our_run = run([*ours.EVOMERGE, "apply", merge or config, "--out", out])
         notes, peer = f"host {our_run.host_bytes / 1e9:.2f} GB", []
         if row not in self.arguments.no_peer:
             peer_run = run([*MERGEKIT_YAML, config, out, *["--cuda"] * (self.device == "cuda")])

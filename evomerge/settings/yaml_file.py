@@ -1,49 +1,46 @@
-"""The base of all settings, and how a YAML file becomes one."""
+"""A YAML file's content and lines, within limits of size."""
 
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, NamedTuple
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
-from evomerge.errors import InputError, suggestion
+from evomerge.errors import InputError, Place
 
 MAX_FILE_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+class YamlFile(NamedTuple):
+    name: str
+    folder: Path  # that its paths start from
+    content: dict[str, Any]
+    tree: yaml.Node | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (unknown := [str(key) for key in given if key not in cls.model_fields]):
-            raise ValueError(" ".join(f"unknown key '{key}'.{suggestion(key, cls.model_fields)}" for key in unknown))
-        return given
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        document = _read_yaml(path)
-        try:
-            return cls.model_validate(document, context={"folder": path.resolve().parent})
-        except ValidationError as error:
-            faults = "\n".join(f"  {_describe(fault, document)}" for fault in error.errors())
-            raise InputError(f"{path} is not valid:\n{faults}") from error
-
-
-def beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    return ((info.context or {}).get("folder", Path()) / path.expanduser()).resolve()
-
-
-LocalPath = Annotated[Path, AfterValidator(beside_the_file)]
+    def line(self, place: Place) -> int | None:
+        """Of the value at this place, or of the nearest one around it."""
+        node, line = self.tree, None
+        for step in place:
+            if isinstance(node, yaml.MappingNode):
+                entries = {key.value: (key, value) for key, value in node.value if isinstance(key.value, str)}
+            else:
+                entries = (
+                    {str(i): (v, v) for i, v in enumerate(node.value)} if isinstance(node, yaml.SequenceNode) else {}
+                )
+            if str(step) not in entries:
+                break
+            start, node = entries[str(step)]
+            line = start.start_mark.line + 1
+        return line
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Refuses a key given twice, where plain YAML would silently keep the last."""
+
+    last_key_wins = False
 
     def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
         """Labels such as no, 007, 12:30 or a date stay as they were typed."""
@@ -55,28 +52,32 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
+            if isinstance(key, yaml.ScalarNode) and not self.last_key_wins:
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return dict(super().construct_mapping(node, deep))
 
 
-def _read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, untidy_with: str | None = None) -> YamlFile:
+    """A file that has the key `untidy_with` may give a key twice, and the last one counts."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB")
         _check_size(content, path)
-        document = yaml.load(content, _Loader)
+        loader = _Loader(content)
+        tree = loader.get_single_node()
+        loader.last_key_wins = YamlFile("", path, {}, tree).line((str(untidy_with),)) is not None
+        document = tree and loader.construct_document(tree)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold keys and values")
-    return document
+    return YamlFile(str(path), path.resolve().parent, document, tree)
 
 
 def _check_size(content: bytes, path: Path) -> None:
@@ -92,19 +93,3 @@ def _check_size(content: bytes, path: Path) -> None:
         values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_NESTING or values > MAX_VALUES:
             raise InputError(f"{path} nests deeper than {MAX_NESTING} levels or holds over {MAX_VALUES:,} values")
-
-
-def _describe(fault: Any, document: Any) -> str:
-    """Names the place by the user's own keys, without pydantic's labels for union members."""
-    place, node = "", document
-    for step in fault["loc"]:
-        if isinstance(node, list) and isinstance(step, int):
-            place, node = f"{place}[{step}]", node[step]
-        elif isinstance(node, dict) and step in node:
-            place, node = f"{place}.{step}", node[step]
-    message = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "missing":
-        message = f"'{fault['loc'][-1]}' is missing"
-    elif fault["type"] != "value_error" and isinstance(fault["input"], str | int | float):
-        message += f", not {fault['input']!r:.60}"
-    return f"{place.lstrip('.')}: {message}" if place else message

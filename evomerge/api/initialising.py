@@ -1,0 +1,106 @@
+"""Writing a first recipe."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from evomerge.checkpoint.lineage import lineage
+from evomerge.checkpoint.location import Location, short_names
+from evomerge.errors import Faults, InputError, blaming
+from evomerge.fitness.fields import as_text
+from evomerge.fitness.rows import read_rows
+
+_ANSWERS = ("answer", "label", "target", "output", "response", "completion", "category", "class")
+_MOST_CHOICES = 20
+
+
+def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
+    """Returns the base that it found."""
+    if out.exists():
+        raise InputError(f"{out} already exists; choose another --out")
+    locations, faults = list(dict.fromkeys(Location.parse(model, Path()) for model in models)), Faults()
+    lines, tasks = [], list[str]()
+    for location in locations:
+        with faults.at():
+            lines.append(lineage(location))
+    for name, file in zip(short_names([Location(path=file.with_suffix("")) for file in data]), data, strict=True):
+        with faults.at():
+            tasks += _task(name, file, _relative(file, out))
+    faults.raise_any()
+    # Hub ids are compared without their revisions, and a model is not its own base.
+    shared = (each for each in lines[0][len(lines) == 1 :] if all(str(each) in map(str, line) for line in lines))
+    base = next(shared, None)
+    tuned = [location for location in locations if location != base or len(locations) <= 2]
+
+    def written(location: Location) -> str:
+        return _scalar(_relative(location.path, out) if location.path else str(location.as_written()))
+
+    text = [
+        f"base: {written(base)}  # what the models say that they were tuned from"
+        if base
+        else "# base: owner/name  # what the models were tuned from, if you know it: merges are better with it",
+        "models:",
+        *(
+            f"  {_scalar(name)}: {written(each)}"
+            for name, each in zip(short_names(tuned, ["base", "merge"]), tuned, strict=True)
+        ),
+        "fitness:",
+        "  # chat: true  # put each prompt in the chat template",
+        "  holdout: 0.2  # this share of the documents only judges the winner",
+        "  tasks:",
+        *(tasks or _PLACEHOLDER),
+        "    # - arc_easy  # any lm-eval task works too",
+        "# minutes: 60  # without a limit, the search stops when it no longer improves",
+    ]
+    with blaming(f"cannot write {out}", OSError):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("\n".join(text) + "\n", encoding="utf-8")
+    return str(base) if base else None
+
+
+_PROMPT_ADVICE = "  # word it as the models were trained; {{name}} stands for a column"
+_PLACEHOLDER = (
+    "    - name: my_task",
+    "      data: my_data.csv  # your own file: CSV, JSONL or Parquet",
+    '      prompt: "Question: {{question}}\\nAnswer:"' + _PROMPT_ADVICE,
+    "      answer: answer  # the column with the right answer",
+)
+
+
+def _task(name: str, file: Path, path: str) -> Iterator[str]:
+    rows = [row.cells for row in read_rows(file)]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    yield from (f"    - name: {_scalar(name)}", f"      data: {_scalar(path)}")
+    if "messages" in columns or len(columns) == 1:
+        key = "messages" if "messages" in columns else "text"
+        yield f"      {key}: {_scalar(key if key == 'messages' else columns[0])}  # scored by perplexity"
+        return
+    answer = next((column for known in _ANSWERS for column in columns if column.casefold() == known), columns[-1])
+    question = max((c for c in columns if c != answer), key=lambda c: sum(len(as_text(row.get(c))) for row in rows))
+    cell = question if question.isidentifier() and question != "row" else f"row[{json.dumps(question)}]"
+    label = re.sub(r"[{}]", "", answer).capitalize()
+    yield f"      prompt: {_scalar('{{' + cell + '}}' + chr(10) + label + ':')}{_PROMPT_ADVICE}"
+    yield f"      answer: {_scalar(answer)}  # the column with the right answer"
+    labels = sorted({as_text(row.get(answer)) for row in rows} - {""})
+    if 2 <= len(labels) <= min(_MOST_CHOICES, len(rows) / 4):
+        yield f"      choices: [{', '.join(map(_scalar, labels))}]  # without these, the model writes its answer"
+
+
+def _relative(path: Path, recipe: Path) -> str:
+    relative = os.path.relpath(path.resolve(), recipe.resolve().parent)
+    return (
+        str(path.resolve())
+        if relative.startswith("../../")
+        else relative
+        if relative.startswith("..")
+        else f"./{relative}"
+    )
+
+
+def _scalar(text: str) -> str:
+    is_plain = re.fullmatch(r"[A-Za-z./][\w./@-]*", text) and not re.fullmatch(
+        r"(?i)true|false|null|\.(nan|inf|\d.*)", text
+    )
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

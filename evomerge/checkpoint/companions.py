@@ -1,0 +1,69 @@
+"""The files beside the weights: tokenizer, chat template, generation config and image processor."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from evomerge.checkpoint.layer_config import stock_config
+from evomerge.errors import InputError, blaming
+
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+PROCESSOR_FILES = ("*processor_config.json",)
+COMPANION_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, "chat_template.*", "generation_config.json")
+
+
+class Companions(dict[str, bytes]):
+    """Their contents, by name."""
+
+    def only(self, patterns: tuple[str, ...]) -> "Companions":
+        return Companions({name: self[name] for name in self if any(map(Path(name).match, patterns))})
+
+    def without(self, patterns: tuple[str, ...]) -> "Companions":
+        return Companions({name: self[name] for name in self if name not in self.only(patterns)})
+
+    def json(self, name: str) -> dict[str, Any]:
+        with blaming(f"cannot read {name}", ValueError, TypeError):
+            return dict(json.loads(self.get(name, b"{}")))
+
+    def with_json(self, name: str, content: dict[str, Any]) -> "Companions":
+        return Companions(self | {name: json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"})
+
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self:
+            return self["chat_template.jinja"].decode()
+        saved = (self.json("tokenizer_config.json") | self.json("chat_template.json")).get("chat_template")
+        return {each["name"]: each["template"] for each in saved}.get("default") if isinstance(saved, list) else saved
+
+    def with_chat_template(self, template: str) -> "Companions":
+        settings = {key: value for key, value in self.json("tokenizer_config.json").items() if key != "chat_template"}
+        others = self.without(("chat_template.*",)).with_json("tokenizer_config.json", settings)
+        return Companions(others | {"chat_template.jinja": template.encode()})
+
+    @contextmanager
+    def in_a_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self.items():
+                (Path(folder) / name).write_bytes(content)
+            yield Path(folder)
+
+    def tokenizer(self, config: dict[str, Any]) -> Any:
+        from transformers import AutoTokenizer
+
+        if not self.only(TOKENIZER_FILES):
+            raise InputError("it has no tokenizer")
+        with blaming("its tokenizer cannot be loaded", Exception), self.in_a_folder() as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=stock_config(config), trust_remote_code=False)
+        tokenizer.chat_template = tokenizer.chat_template or self.chat_template  # a processor's
+        return tokenizer

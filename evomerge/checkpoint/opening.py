@@ -1,0 +1,143 @@
+"""Opening checkpoints and adapters, from their headers alone."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evomerge.checkpoint.adapter import overlay
+from evomerge.checkpoint.companions import COMPANION_FILES, TOKENIZER_FILES, Companions
+from evomerge.checkpoint.layer_config import stock_config
+from evomerge.checkpoint.location import Location, matching
+from evomerge.checkpoint.source import Host, Source, SourceTerm
+from evomerge.checkpoint.tensors import Key, Naming, Stored, is_head, list_checkpoint, read_json, same_values
+from evomerge.errors import Faults, InputError, blaming
+
+_OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|projector|connector|image_newline|audio")
+_LANGUAGE_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+
+
+def open_sources(
+    locations: dict[str, Location], base: Location | None = None, faults: Faults | None = None
+) -> dict[str, Source]:
+    """With `faults`, a source that cannot be opened is noted there and left out."""
+    opener, sources, noted = _Opener(base), {}, faults or Faults()
+    for name, location in locations.items():
+        with noted.at("models", name), blaming(f"model '{name}'", OSError):
+            sources[name] = opener.open(location)
+    if faults is None:
+        noted.raise_any()
+    return _with_tokenizers({name: _sharing_with(next(iter(sources.values())), s) for name, s in sources.items()})
+
+
+class _Opener:
+    def __init__(self, base: Location | None) -> None:
+        self._base = base
+        self._opened: dict[Location, Source] = {}
+
+    def open(self, location: Location) -> Source:
+        if location not in self._opened:
+            folder, pinned = location.fetch()
+            is_adapter = matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
+            opening = self._adapter if is_adapter and (folder / "adapter_config.json").exists() else _checkpoint
+            self._opened[location] = opening(folder, pinned)
+        return self._opened[location]
+
+    def _adapter(self, folder: Path, location: Location) -> Source:
+        settings = read_json(folder / "adapter_config.json")
+        with blaming("its base"):
+            base = self.open(location.base or self._base_of(settings.get("base_model_name_or_path"), folder))
+        stored = {key: tensor for key, tensor in base.tensors.items() if isinstance(tensor, Stored)}
+        if len(stored) < len(base.tensors):
+            raise InputError("an adapter's base must be a full checkpoint")
+        saved = list_checkpoint(folder, "adapter_model")
+        if base.host and (strays := list(filter(_OUTSIDE_THE_LANGUAGE_MODEL.search, saved))):
+            raise InputError(f"the adapter changes {strays[0]}, and only language models are merged")
+        names = {_LANGUAGE_MODEL_PREFIX.sub("", name.removeprefix("base_model.model.")): t for name, t in saved.items()}
+        embedding = next(iter(base.by_token), None)
+        tensors = overlay(names, settings, stored, embedding)
+        config = base.config | ({"vocab_size": tensors[embedding].shape[0]} if embedding else {})
+        if any(map(is_head, tensors.keys() - stored.keys())):
+            config["tie_word_embeddings"] = False
+        own = _companions(folder)
+        inherited = base.companions.without((*TOKENIZER_FILES, "chat_template.*"))
+        companions = Companions((inherited if "tokenizer_config.json" in own else base.companions) | own)
+        location = location.model_copy(update={"base": base.location})
+        return base._replace(location=location, config=config, tensors=tensors, companions=companions, folder=folder)
+
+    def _base_of(self, declared: str | None, folder: Path) -> Location:
+        """What the adapter names, or the recipe's base where that is a copy of it or the name leads nowhere."""
+        named = Location.parse(declared, folder) if declared else None
+        if named is None or (named.path and not named.path.exists()):
+            if self._base is None:
+                raise InputError(f"the adapter names no base that exists here ({declared}); set `base`")
+            return self._base
+        is_copy = self._base and not named.path and Path(str(self._base)).name == Path(str(named)).name
+        return self._base if self._base and is_copy else named
+
+
+def _checkpoint(folder: Path, location: Location) -> Source:
+    if matching(folder, ("*.gguf",)) and not matching(folder, ("*.safetensors", "*.bin")):
+        raise InputError(f"{location} holds only GGUF files; merge the unquantised model that they were made from")
+    if not (folder / "config.json").exists():
+        raise InputError(f"{location} holds neither config.json nor adapter_config.json")
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        raise InputError(f"{location} is quantised; merge the unquantised model instead")
+    stored, host = list_checkpoint(folder, "model", "pytorch_model"), None
+    if "text_config" in config:
+        config, stored, host = _language_model(config, stored)
+    naming = Naming(stored)
+    tensors = {naming.key(name): tensor for name, tensor in stored.items()}
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += math.prod(tensor.shape)
+    source = Source(location, config, naming, tensors, sizes.most_common(1)[0][0], _companions(folder), folder, host)
+    if len(source.by_token) > 1 and config.get("tie_word_embeddings", config.get("model_type") == "gpt2"):
+        embedding, head, *_ = source.by_token
+        if same_values(tensors[head], tensors[embedding]):
+            del tensors[head]
+        else:
+            config["tie_word_embeddings"] = False
+    return source
+
+
+def _language_model(
+    config: dict[str, Any], stored: dict[str, Stored]
+) -> tuple[dict[str, Any], dict[str, Stored], Host]:
+    carried = {name: tensor for name, tensor in stored.items() if _OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
+    inner = {name: tensor for name, tensor in stored.items() if name not in carried}
+    text_config = stock_config(config).get_text_config().to_diff_dict()  # as saved, it leaves out the defaults
+    text_config["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in inner)
+    renamed = {_LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
+    return text_config, renamed, Host(config | {"tie_word_embeddings": None}, Naming(inner), carried)
+
+
+def _companions(folder: Path) -> Companions:
+    return Companions({file.name: file.read_bytes() for file in matching(folder, COMPANION_FILES)})
+
+
+def _sharing_with(first: Source, source: Source) -> Source:
+    """A tensor that a source left as the first source has it becomes that very tensor, so it is never merged."""
+
+    def shared(key: Key, tensor: SourceTerm) -> SourceTerm:
+        original = first.tensors.get(key)
+        if isinstance(tensor, Stored) and isinstance(original, Stored) and same_values(tensor, original):
+            return original
+        return tensor
+
+    return source._replace(tensors={key: shared(key, tensor) for key, tensor in source.tensors.items()})
+
+
+def _with_tokenizers(sources: dict[str, Source]) -> dict[str, Source]:
+    """A checkpoint that was saved without its tokenizer has that of the first source with as many rows."""
+
+    def completed(source: Source) -> Source:
+        alike = (each for each in sources.values() if each.config.get("vocab_size") == source.config.get("vocab_size"))
+        lender = next((each for each in (source, *alike) if each.companions.only(TOKENIZER_FILES)), source)
+        return source._replace(companions=Companions(lender.companions.only(TOKENIZER_FILES) | source.companions))
+
+    return {name: completed(source) for name, source in sources.items()}

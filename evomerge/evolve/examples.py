@@ -1,0 +1,59 @@
+"""Held-out documents that the winner and its best rival answered differently."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evomerge.fitness.marks import Marks
+from evomerge.fitness.references import target_text
+
+_SHOWN, _LONGEST = 5, 1500
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    expected: str | None
+    answers: tuple[str | None, str | None]  # the winner's and the rival's
+    scores: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Duel:
+    wins: int
+    losses: int
+    won: list[Example]
+    lost: list[Example]
+
+
+def duel(winner: Marks, rival: Marks) -> Duel:
+    ours, theirs = winner.by_document, rival.by_document
+    with np.errstate(invalid="ignore"):
+        leads = np.nan_to_num(winner.sample.task.sign * (ours - theirs))
+
+    def widest(gaps: np.ndarray) -> list[Example]:
+        examples = []
+        for index in np.argsort(-gaps, kind="stable")[: min(_SHOWN, (gaps > 0).sum())]:
+            document = winner.sample.documents[index]
+            expected = None if document.subject.output_type == "loglikelihood_rolling" else target_text(document)
+            answers = _answer(winner, index), _answer(rival, index)
+            scores = float(ours[index]), float(theirs[index])
+            examples.append(Example(shortened(document.prompt), expected and shortened(expected), answers, scores))
+        return examples
+
+    return Duel(int((leads > 0).sum()), int((leads < 0).sum()), widest(leads), widest(-leads))
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 3]} […] {text[-2 * _LONGEST // 3 :]}"
+
+
+def _answer(marks: Marks, index: int) -> str | None:
+    document, responses = marks.sample.documents[index], marks.responses[index]
+    if responses and document.subject.output_type == "generate_until":
+        return shortened(responses[0][0])
+    if responses and document.subject.output_type == "multiple_choice":
+        choices = document.subject.task.doc_to_choice(document.row)
+        lengths = [max(1, len(choice)) if document.subject.evens_lengths else 1 for choice in choices]
+        return shortened(choices[np.argmax([r[0][0] / n for r, n in zip(responses, lengths, strict=False)])])
+    return None

@@ -1,0 +1,52 @@
+"""SCE: select the entries that vary most among the inputs, weigh each input by its energy there, and elect signs."""
+
+import math
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from evomerge.merge import method
+from evomerge.merge.method import SETTLED, SHARE, Formula, Gene, Inputs, Method, Operands, Parameter, Pass, Tally
+from evomerge.merge.statistics import count_nonzero, kth_largest
+
+_CUT = 1
+
+
+def _plan(x: Inputs) -> Pass:
+    share, cut = x.settings["select_topk"], 0.0
+    if share < 1:
+        varying = x.measure(count_nonzero, _spread)
+        cut = kth_largest(x, _spread, int(varying * share), varying)
+    least = 1e-6 * math.prod(x.shape)
+
+    def weights(energies: Tensor) -> Tensor:
+        return torch.where(energies.sum() < least, 1 / len(energies), energies / energies.sum())
+
+    return Pass(Formula(_combine), [[0.0] * x.count, [cut] * x.count], tally=Tally(Formula(_energies), weights))
+
+
+def _spread(base: Tensor, inputs: list[Tensor]) -> Tensor:
+    """The variance times a constant, in a form that is exactly 0 where the inputs are equal."""
+    gaps = [first.float() - second for first, second in combinations(inputs, 2)]
+    return method.add_up([gap * gap for gap in gaps]) if gaps else torch.zeros_like(base, dtype=torch.float32)
+
+
+def _selected(x: Operands) -> list[Tensor]:
+    keeps = 1 - method.is_below(_spread(x.base, x.inputs), x.numbers[_CUT, 0])
+    return [vector * keeps for vector in x.task_vectors()]
+
+
+def _energies(x: Operands) -> list[Tensor]:
+    return [vector * vector for vector in _selected(x)]
+
+
+def _combine(x: Operands) -> Tensor:
+    vectors = _selected(x)
+    weights = [agrees * x.numbers[SETTLED, i] for i, agrees in enumerate(method.agreeing(vectors))]
+    total = method.add_up([vector * weights[i] for i, vector in enumerate(vectors)])
+    return x.base + method.ratio(total, method.add_up(weights).clamp_min(1e-6))
+
+
+_SELECTED = Parameter(1.0, gene=Gene(0.01, 0.5, 1.0, digits=3), limits=SHARE)
+METHODS = {"sce": Method(_plan, {"select_topk": _SELECTED}, base="required")}

@@ -1,0 +1,178 @@
+"""Methods that trim each task vector, then add up what is left, with or without an election of signs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evomerge.errors import InputError
+from evomerge.merge.method import (
+    SETTLED,
+    SHARE,
+    WEIGHT,
+    Formula,
+    Gene,
+    Inputs,
+    Method,
+    Operands,
+    Parameter,
+    Pass,
+    Tally,
+    add_up,
+    agreeing,
+    is_below,
+    ratio,
+    weighted_sum,
+)
+from evomerge.merge.statistics import kth_largest, ranks_in_rows
+
+MASK_BITS = 24
+_CUT, _SECOND_CUT, _LAMBDA = 1, 2, 3  # rows of the numbers
+_TOP_RANK = 255
+
+Keeps = Callable[[Operands, int, Tensor], Tensor]  # 1.0 for each entry of this input's task vector that stays
+
+
+class _Trim(NamedTuple):
+    keeps: Keeps | None
+    cuts: Sequence[float]
+    second_cuts: Sequence[float]
+    maps: Callable[[], list[Tensor]] = list
+
+
+def _untrimmed(x: Inputs) -> _Trim:
+    return _Trim(None, [0.0] * x.count, [0.0] * x.count)
+
+
+def _largest(x: Inputs) -> _Trim:
+    """TIES."""
+    size = math.prod(x.shape)
+    counts = (max(1, int(density * size)) if density else 0 for density in x.settings["density"])
+    cuts = [kth_largest(x, _magnitudes, count, size, only=i) for i, count in enumerate(counts)]
+    return _Trim(_keeps_largest, cuts, cuts)
+
+
+def _band(x: Inputs) -> _Trim:
+    """Breadcrumbs: the largest `gamma` go as outliers, and the next `density` stay."""
+    size, least, most = math.prod(x.shape), [], []
+    for i, (density, gamma) in enumerate(zip(x.settings["density"], x.settings["gamma"], strict=True)):
+        kept = int(density * size)
+        outliers = min(int(gamma * size), size - kept)
+        least.append(kth_largest(x, _magnitudes, kept and outliers + kept, size, only=i))
+        most.append(kth_largest(x, _magnitudes, min(outliers + 1, size), size, only=i))
+    return _Trim(_keeps_band, least, most)
+
+
+def _at_random(x: Inputs) -> _Trim:
+    """DARE."""
+    if math.prod(x.shape) >= 2**31:
+        raise InputError("a tensor of 2^31 entries or more cannot be masked at random")
+    cuts = [round(density * 2**MASK_BITS) for density in x.settings["density"]]
+    return _Trim(_keeps_at_random, cuts, cuts)
+
+
+def _by_rank(x: Inputs) -> _Trim:
+    """DELLA: the chance rises from density − epsilon for a row's smallest entry to density + epsilon."""
+    pairs = zip(x.settings["density"], x.settings["epsilon"], strict=True)
+    spreads = [min(epsilon, density, 1 - density) * 2**MASK_BITS for density, epsilon in pairs]
+    return _Trim(
+        _keeps_by_rank,
+        [cut - spread for cut, spread in zip(_at_random(x).cuts, spreads, strict=True)],
+        [2 * spread / _TOP_RANK for spread in spreads],
+        lambda: [x.measure(ranks_in_rows, _magnitudes, _TOP_RANK, only=i) for i in range(x.count)],
+    )
+
+
+def _magnitudes(base: Tensor, inputs: list[Tensor]) -> Tensor:
+    return (inputs[0].float() - base).abs_()
+
+
+def _keeps_largest(x: Operands, i: int, vector: Tensor) -> Tensor:
+    return 1 - is_below(vector.abs(), x.numbers[_CUT, i])
+
+
+def _keeps_band(x: Operands, i: int, vector: Tensor) -> Tensor:
+    return _keeps_largest(x, i, vector) * (1 - is_below(-vector.abs(), -x.numbers[_SECOND_CUT, i]))
+
+
+def _keeps_at_random(x: Operands, i: int, _: Tensor) -> Tensor:
+    return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i])
+
+
+def _keeps_by_rank(x: Operands, i: int, _: Tensor) -> Tensor:
+    return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i] + x.numbers[_SECOND_CUT, i] * x.maps[i])
+
+
+def _draw(position: Tensor, key: Tensor) -> Tensor:
+    """A uniform whole number below 2 ** MASK_BITS for each position, from wrapping int32 arithmetic."""
+    mixed = position ^ key
+    for _ in range(2):
+        mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x45D9F3B
+    return ((mixed >> (32 - MASK_BITS)) & ((1 << MASK_BITS) - 1)).float()
+
+
+def _plan(trimming: Callable[[Inputs], _Trim], elects: bool, x: Inputs) -> Pass:
+    trim, settings, rescale = trimming(x), x.settings, x.settings.get("rescale", "none")
+    options = trim.keeps, rescale != "none", elects, settings["normalize"], settings["lambda"] != 1
+    numbers = [settings["weight"], trim.cuts, trim.second_cuts, [settings["lambda"]] * x.count]
+    if rescale == "density":
+        numbers.append([1 / (density or 1) for density in settings["density"]])
+    tally = Tally(Formula(_before_and_after, (trim.keeps,)), _restoring) if rescale == "l1" else None
+    return Pass(Formula(_combine, options), numbers, trim.maps, tally)
+
+
+def _combine(x: Operands, keeps: Keeps | None, rescales: bool, elects: bool, normalize: bool, scales: bool) -> Tensor:
+    vectors = x.task_vectors()
+    if keeps is not None:
+        vectors = [vector * keeps(x, i, vector) for i, vector in enumerate(vectors)]
+    if rescales:
+        vectors = [vector * x.numbers[SETTLED, i] for i, vector in enumerate(vectors)]
+    total = _elected_sum(vectors, x.weights, normalize) if elects else weighted_sum(vectors, x.weights, normalize)
+    return x.base + (total * x.numbers[_LAMBDA, 0] if scales else total)
+
+
+def _elected_sum(vectors: list[Tensor], weights: Tensor, normalize: bool) -> Tensor:
+    weighted = [vector * weights[i] for i, vector in enumerate(vectors)]
+    agree = agreeing(weighted)
+    total = add_up([vector * agree[i] for i, vector in enumerate(weighted)])
+    return ratio(total, weighted_sum(agree, weights)) if normalize else total
+
+
+def _before_and_after(x: Operands, keeps: Keeps) -> list[Tensor]:
+    sizes = [vector.abs() for vector in x.task_vectors()]
+    return sizes + [size * keeps(x, i, size) for i, size in enumerate(sizes)]
+
+
+def _restoring(sums: Tensor) -> Tensor:
+    before, after = sums.chunk(2)
+    return torch.where(after < 1e-7, 1, before / after)
+
+
+def _shares(settings: Mapping[str, Any]) -> list[float]:
+    total = sum(settings["weight"]) if settings["normalize"] else 1
+    return [settings["lambda"] * weight / (total or 1) for weight in settings["weight"]]
+
+
+def _method(trimming: Callable[[Inputs], _Trim], elects: bool, rescale: str = "", **further: Parameter) -> Method:
+    parameters = {"weight": WEIGHT, "normalize": Parameter(False), "lambda": Parameter(1.0)} | further
+    if rescale:
+        parameters["density"] = Parameter(1.0, True, Gene(0.01, 0.5, 1.0, digits=3, whole=1.0), SHARE)
+        parameters["rescale"] = Parameter(rescale, choices=("density", "l1", "none"))
+    return Method(partial(_plan, trimming, elects), parameters, base="required", has_gradient=True)
+
+
+_GAMMA = Parameter(0.01, True, Gene(0.0, 0.01, 0.2, unit=0.05, digits=3, whole=0.0), SHARE)
+_EPSILON = Parameter(0.15, True, Gene(0.0, 0.15, 0.5, unit=0.3, digits=3), SHARE)
+METHODS = {
+    "task_arithmetic": _method(_untrimmed, elects=False)._replace(shares=_shares),
+    "ties": _method(_largest, elects=True, rescale="none"),
+    "dare_linear": _method(_at_random, elects=False, rescale="density"),
+    "dare_ties": _method(_at_random, elects=True, rescale="density"),
+    "breadcrumbs": _method(_band, elects=False, rescale="none", gamma=_GAMMA),
+    "breadcrumbs_ties": _method(_band, elects=True, rescale="none", gamma=_GAMMA),
+    "della_linear": _method(_by_rank, elects=False, rescale="l1", epsilon=_EPSILON),
+    "della": _method(_by_rank, elects=True, rescale="l1", epsilon=_EPSILON),
+}

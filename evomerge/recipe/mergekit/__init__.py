@@ -1,0 +1,1 @@
+"""mergekit's files, translated into our own merges and recipes."""

@@ -1,0 +1,35 @@
+"""The chat templates that a mergekit config may name."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from evomerge.checkpoint.source import Source
+from evomerge.errors import InputError
+
+
+def _of_turns(first: str, opening: str, content: str, closing: str) -> str:
+    def opened(role: str) -> str:
+        return opening.replace("ROLE", role)
+
+    turn = opened("{{ turn.role }}") + content + closing
+    reply = opened("assistant")
+    return (
+        f"{first}{{% for turn in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{reply}{{% endif %}}"
+    )
+
+
+_NAMED = {
+    "chatml": _of_turns("", "<|im_start|>ROLE\n", "{{ turn.content }}", "<|im_end|>\n"),
+    "llama3": _of_turns(
+        "{{ bos_token }}", "<|start_header_id|>ROLE<|end_header_id|>\n\n", "{{ turn.content | trim }}", "<|eot_id|>"
+    ),
+}
+
+
+def chat_template(given: str | None, sources: Iterable[Source]) -> str | None:
+    if given == "auto":
+        counts = Counter(template.strip() for source in sources if (template := source.companions.chat_template))
+        return counts.most_common(1)[0][0] if counts else None
+    if given and "{" not in given and given not in _NAMED:
+        raise InputError(f"chat_template: '{given}' is not supported; give auto, chatml, llama3 or the template itself")
+    return _NAMED.get(given or "", given or None)

@@ -1,0 +1,60 @@
+"""mergekit's parameters: their names, defaults, filters and gradients."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evomerge.errors import InputError, blaming
+from evomerge.merge.description import checked
+from evomerge.merge.method import Value
+from evomerge.merge.methods import METHODS
+
+_THEIR_NAMES = {("multislerp", "normalize"): "normalize_weights", ("passthrough", "weight"): "scale"}
+_NORMALIZED = ("ties", "della")
+_REQUIRED = ("weight", "t")
+WITHOUT_EFFECT = ("int8_mask", "eps")
+
+
+def their_names(method: str) -> dict[str, str]:
+    """By ours."""
+    names = {name: _THEIR_NAMES.get((method, name), name) for name in METHODS[method].parameters}
+    return {ours: theirs for ours, theirs in names.items() if (method, ours) != ("karcher", "weight")}
+
+
+def default_rescale(method: str) -> str:
+    return "none" if METHODS[method].parameters["rescale"].default == "none" else "l1"
+
+
+def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor: str, position: float) -> Value | None:
+    """From the innermost scope that has one for this tensor, `position` of the way through its slice.
+
+    None if it is required and not given.
+    """
+    theirs, default = their_names(method)[name], METHODS[method].parameters[name].default
+    with blaming(f"the parameter '{theirs}'", ValueError, TypeError, KeyError):
+        found = (_evaluate(scope.get(theirs), tensor, position, isinstance(default, bool | str)) for scope in scopes)
+        value = next((each for each in found if each is not None), None)
+        if value is None:
+            if name == "rescale":
+                return default_rescale(method)
+            return (
+                None if theirs in _REQUIRED else default or (name == "normalize" and method in _NORMALIZED) or default
+            )
+        if name == "rescale":
+            return "l1" if checked("linear", {"normalize": value})["normalize"] else "none"
+        return checked(method, {name: min(1.0, value) if name in ("density", "select_topk") else value})[name]
+
+
+def _evaluate(setting: Any, tensor: str, position: float, is_switch: bool) -> Any:
+    entries = setting if isinstance(setting, list) else [] if setting is None else [setting]
+    if not any(isinstance(entry, dict) for entry in entries):
+        place = position * (len(entries) - 1)
+        if not entries or is_switch:
+            return entries[int(place)] if entries else None
+        below, above = float(entries[int(place)]), float(entries[min(int(place) + 1, len(entries) - 1)])
+        return (1 - place % 1) * below + place % 1 * above
+    for entry in entries:
+        if not isinstance(entry, dict) or "value" not in entry:
+            raise InputError("in a list with filters, each entry needs a 'value'")
+        if entry.get("filter") in (None, "*") or str(entry["filter"]) in tensor:
+            return _evaluate(entry["value"], tensor, position, is_switch)
+    return None

@@ -1,0 +1,79 @@
+"""The model card, and the saved merge that goes with it. Neither holds a local path."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from evomerge.checkpoint.lineage import card_data
+from evomerge.checkpoint.location import Location
+from evomerge.merge.description import Blend, Route, Step
+from evomerge.merge.library import Library
+
+
+def papers(
+    library: Library, summary: dict[str, Any] | None = None, adapter_on: Location | None = None
+) -> dict[str, bytes]:
+    """`summary` is what result.json holds."""
+    merge = library.describe()
+    named = merge.every_location()
+    local = {location: name for name, location in reversed(named.items()) if location.path}
+    portable = merge.with_locations(
+        lambda each: (
+            Location.model_construct(path=Path("sources", local[each]), fingerprint=each.fingerprint)
+            if each.path
+            else each
+        )
+    )
+    licences = {name: _licence(location, library) for name, location in named.items()}
+    hub_ids = [str(each) for each in ([adapter_on] if adapter_on else named.values()) if each.hub]
+    metadata = {
+        "library_name": "peft" if adapter_on else "transformers",
+        "pipeline_tag": "image-text-to-text" if library.template.host else "text-generation",
+        "base_model": list(dict.fromkeys(hub_ids)),
+        "base_model_relation": hub_ids and ("adapter" if adapter_on else "merge"),
+        "license": set(licences.values()).pop() if len(set(licences.values())) == 1 else None,
+        "tags": ["merge", "evomerge"],
+    }
+    options = [f"--source {shlex.quote(f'{name}=FOLDER')}" for name in reversed(local.values())] + ["--adapter"] * bool(
+        adapter_on
+    )
+    text = _TEMPLATES.get_template("card.md").render(
+        sources=named, licences=licences, steps=map(_step, merge.stages), summary=summary, is_adapter=bool(adapter_on)
+    )
+    command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options]).replace("\n", " ")
+    head = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    needs = "\nEach FOLDER is a copy of that local source; its files are checked against a fingerprint.\n" * bool(local)
+    return {
+        "README.md": f"---\n{head}---\n\n{text}\n    {command}\n{needs}".encode(),
+        "merge.yaml": portable.to_yaml().encode(),
+    }
+
+
+def _licence(location: Location, library: Library) -> str | None:
+    folders = (source.folder for source in library.originals.values() if source.location == location)
+    data = card_data(next(folders, None) or location.fetch_papers())
+    licence = data.get("license_name") if data.get("license") == "other" else data.get("license")
+    return ", ".join(map(str, licence)) if isinstance(licence, list) else licence and str(licence)
+
+
+def _step(step: Step) -> str:
+    if isinstance(step, Blend):
+        return f"{step.name}: {step.method} of {', '.join(step.models)}" + (f", on {step.base}" if step.base else "")
+    if isinstance(step, Route):
+        return f"{step.name}: a path through {len(step.path)} layers of {', '.join(dict.fromkeys(step.inputs))}"
+    return f"{step.name}: {step.model}, unchanged"
+
+
+def _as_text(value: Any) -> str:
+    if value is None or isinstance(value, float):
+        return "" if value is None else f"{value:.3f}"
+    return re.sub(r"[\\`*\[\]<>|#&~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), finalize=_as_text, trim_blocks=True, keep_trailing_newline=True
+)

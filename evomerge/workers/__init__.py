@@ -1,0 +1,1 @@
+"""Engines in long-lived processes, on one machine or a Ray cluster."""

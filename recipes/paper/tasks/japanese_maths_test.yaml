@@ -1,0 +1,3 @@
+include: japanese_maths.yaml
+task: japanese_maths_test
+dataset_kwargs: {name: maths_test}
