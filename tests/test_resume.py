@@ -1,9 +1,12 @@
 """The same command goes on where a search stopped."""
 
 import json
+import shutil
+import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -66,3 +69,34 @@ def test_changed_documents_are_named_and_the_old_run_is_kept(planted, search, cl
     assert "tasks.choice differs" in cli("search", recipe, "--out", run.folder, fails=True).err
     assert yaml.safe_load((run.folder / "merge.yaml").read_text()) == run.merge
     assert (run.folder / "history.jsonl").read_text().count("\n") == 40
+
+
+def test_a_project_resumes_after_it_has_moved(planted, search, tmp_path_factory, monkeypatch):
+    first = search(tiny.write_recipe(planted, "ab", ["prose"], stages=STAGES[:1]))
+    moved = shutil.copytree(planted, tmp_path_factory.mktemp("elsewhere") / "project")
+    monkeypatch.setattr(Engine, "_answer", None)
+    assert essentials(search(moved / "recipe.yaml")) == essentials(first)
+
+
+def test_a_changed_source_or_prompt_is_named(planted, search, cli):
+    recipe = tiny.write_recipe(planted, "ab", ["choice"], stages=STAGES[:1])
+    run, task = search(recipe), planted / "tasks" / "choice.yaml"
+    task.write_text(task.read_text().replace("Q: ", "Q. "))
+    assert "prompts.choice differs" in cli("search", recipe, "--out", run.folder, fails=True).err
+    tiny.save(tiny.make_model(seed=7), planted / "b")
+    assert "models.b.fingerprint differs" in cli("search", recipe, "--out", run.folder, fails=True).err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_search_that_is_asked_to_stop_says_how_to_go_on(planted, cli, monkeypatch, stop):
+    monkeypatch.setattr("evomerge.api.chronicle.Chronicle.end_generation", lambda _: signal.raise_signal(stop))
+    recipe = tiny.write_recipe(planted, "ab", ["prose"], stages=STAGES[:1])
+    message = cli("search", recipe, "--out", planted / "run", fails=True).err
+    assert "The same command goes on" in message and f"evomerge apply {planted / 'run' / 'merge.yaml'}" in message
+
+
+def test_too_little_disk_is_found_before_the_search(planted, cli, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    recipe = tiny.write_recipe(planted, "ab", ["prose"])
+    assert "GB free" in cli("search", recipe, "--out", planted / "run", fails=True).err
+    assert not (planted / "run").exists()

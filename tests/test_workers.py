@@ -2,17 +2,18 @@
 
 import ipaddress
 import os
-import signal
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 
 import psutil
 import pytest
+import ray  # noqa: F401  (as a notebook may have, before any search)
 import tiny
 import torch
 from hypothesis import given
@@ -64,14 +65,14 @@ def workers():
 
 
 def test_two_workers_give_the_search_of_one_though_one_is_killed_and_one_hangs(outcome, monkeypatch, capsys):
-    addresses, commands = set(), set()
+    addresses, usage = set(), set()
 
     def meddle(generation):
         if (generation.stage, generation.number) == ("blend", 0):
             for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
                 with suppress(psutil.Error):
                     addresses.update(each.laddr for each in process.net_connections() if each.status == "LISTEN")
-                    commands.add(" ".join(process.cmdline()))
+                    usage.add(process.environ().get("RAY_USAGE_STATS_ENABLED") if "gcs" in process.name() else "0")
             monkeypatch.setattr("evomerge.workers.pool.HANG_SECONDS", 8)
             killed, stopped = workers()
             killed.kill()
@@ -82,40 +83,45 @@ def test_two_workers_give_the_search_of_one_though_one_is_killed_and_one_hangs(o
     assert "A worker died" in log and "A worker hung" in log and not workers()
     hosts = {ipaddress.ip_address(address.ip.removeprefix("::ffff:")) for address in addresses}
     assert hosts and all(host.is_loopback for host in hosts), addresses
-    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0" and 8265 not in {address.port for address in addresses}
+    assert usage == {"0"} and 8265 not in {address.port for address in addresses}
 
 
-def test_a_cluster_of_two_nodes(outcome):
-    import ray
-
+def test_a_cluster_of_two_nodes_that_lack_the_task_files(planted, cli):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        port = probe.getsockname()[1]
+    recipe = tiny.write_recipe(planted, "ab", ["prose", "write"], stages=STAGES)
+    assert (
+        "cannot join Ray"
+        in cli("search", recipe, "--out", planted / "run", "--ray-address", f"127.0.0.2:{port}", fails=True).err
+    )
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1", "--disable-usage-stats"]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-    environment, homes = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}, set()
-    with tempfile.TemporaryDirectory() as scratch:
-        head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false", f"--temp-dir={scratch}"]
-        nodes = []
-        try:
-            for role in (head, [f"--address={address}", "--min-worker-port=20000", "--max-worker-port=20999"]):
-                nodes.append(
-                    subprocess.Popen(
-                        start + role,
-                        env=environment,
-                        cwd="/",
-                        stdout=subprocess.PIPE,
-                        text=True,
-                        start_new_session=True,
-                    )
-                )
-                assert any("--block" in line for line in nodes[-1].stdout)
-            time.sleep(1)
-            found = outcome("cluster", ray_address=address, meddle=lambda _: homes.update(w.ppid() for w in workers()))
-        finally:
-            for node in nodes:
-                os.killpg(node.pid, signal.SIGKILL)
-                node.wait()
-    assert found == outcome("alone") and len(homes) == 2 and not ray.is_initialized()
+    environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
+        second = [f"--address=127.0.0.2:{port}", "--min-worker-port=20000", "--max-worker-port=20999"]
+        for number, role in enumerate((head, second), 2):
+            command = [*start, *role, f"--node-ip-address=127.0.0.{number}", "--object-store-memory=100000000"]
+            node = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True)
+            stack.callback(stop, stack.enter_context(node))
+            assert any("--block" in line for line in node.stdout)
+        command = [sys.executable, "-m", "evomerge", "search", recipe, "--out", planted / "run", "--device", "cpu"]
+        process, homes = subprocess.Popen([*command, "--ray-address", f"127.0.0.2:{port}"], env=environment), set()
+        while process.poll() is None:
+            if (found := workers()) and not homes:
+                (planted / "tasks").rename(planted / "hidden")
+            with suppress(psutil.Error):
+                homes.update(worker.ppid() for worker in found)
+            time.sleep(0.5)
+    assert process.returncode == 0 and len(homes) == 2
+    (planted / "hidden").rename(planted / "tasks")
+    cli("search", recipe, "--out", planted / "alone", "--device", "cpu")
+    assert len({(planted / out / "model" / "model.safetensors").read_bytes() for out in ("run", "alone")}) == 1
+
+
+def stop(node):
+    for process in (*psutil.Process(node.pid).children(recursive=True), psutil.Process(node.pid)):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 @given(models=st.integers(1, 200))

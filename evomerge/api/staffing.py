@@ -69,7 +69,7 @@ def staffed(prepared: Prepared, options: Options) -> Iterator[Crew]:
         yield start_engine(prepared.library, prepared.tokenizer, plan, is_limited=bool(options.max_memory))
         return
     with seating as seats:
-        from evomerge.workers.crew import hired  # only now, because Ray reads its settings as it is imported
+        from evomerge.workers.crew import hired  # it imports Ray, which is optional
 
         log.info("Starting %d workers on %s, with %d threads each.", seats.workers, seats.device, seats.threads)
         with hired(prepared.library, seats, options.max_memory, answer_lengths(prepared.agenda.every_task)) as crew:

@@ -24,6 +24,8 @@ FORMAT = 1
 CANDIDATES, STEPS = "history.jsonl", "warm_start.jsonl"
 _MARKER = "run.json"
 _BUDGETS = re.compile(r"(\.stages\.\d+)?\.(candidates|minutes)")
+# A project may move to another machine or folder: what these paths hold is pinned by its content.
+_PATHS = re.compile(r"\.base(\..*)?|\.models\..*|.*\.(task_path|data|reward|start|holdout\.\d+)")
 _SECONDS_BETWEEN_BESTS = 5
 
 
@@ -143,7 +145,8 @@ def _flush(path: Path) -> None:
 
 
 def _first_difference(old: Any, new: Any, place: str = "") -> str | None:
-    if _BUDGETS.fullmatch(place):
+    are_paths = all(isinstance(each, str) and os.path.isabs(each) for each in (old, new))
+    if _BUDGETS.fullmatch(place) or (are_paths and _PATHS.fullmatch(place)):
         return None
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))

@@ -3,16 +3,19 @@
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 
 from evomerge.errors import InputError, blaming
 
-# Ray reads these as it is imported. The first makes its servers listen on loopback alone.
+# The first makes Ray's servers listen on loopback alone.
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_SECONDS_TO_CONNECT = 10
 _OBJECT_STORE_BYTES = 512 << 20  # only tokens and scores pass through it
 
 
@@ -25,19 +28,22 @@ class Seats(NamedTuple):
 
 @contextmanager
 def on_this_machine(count: int, device: str) -> Iterator[Seats]:
-    os.environ.update(_PRIVATE)
     import ray
+    from ray._private import ray_constants
 
     threads = torch.get_num_threads()
-    ray.init(
-        address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=0,
-        num_gpus=count if device == "cuda" else 0, object_store_memory=_OBJECT_STORE_BYTES,
-        logging_level=logging.ERROR, log_to_driver=False,
-    )  # fmt: skip
-    try:
-        yield Seats(count, device, threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count), 0)
-    finally:
-        ray.shutdown()
+    with patch.dict(os.environ, _PRIVATE), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # read at import
+        if ray.is_initialized():
+            raise InputError("this process is connected to Ray already; call ray.shutdown() first")
+        try:
+            ray.init(
+                address="local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=0,
+                num_gpus=count if device == "cuda" else 0, object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR, log_to_driver=False,
+            )  # fmt: skip
+            yield Seats(count, device, threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count), 0)
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
@@ -45,7 +51,10 @@ def on_a_cluster(address: str, count: int | None, device: str | None) -> Iterato
     """By default a worker for each GPU that is free, or with none, for each node."""
     import ray
 
-    with blaming(f"cannot join Ray at {address}", ConnectionError, ValueError, RuntimeError):
+    with blaming(f"cannot join Ray at {address}", OSError, ValueError, RuntimeError, ray.exceptions.RayError):
+        if ":" in address and "://" not in address:  # Ray itself would keep trying for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
