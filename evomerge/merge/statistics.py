@@ -67,7 +67,7 @@ def inner_products(base: Tensor | None, inputs: list[Tensor], lines: Lines) -> n
     if lines == "columns":
         tensors = [tensor.reshape(len(tensor), -1).T for tensor in tensors]
     parts = []
-    for pieces in _in_pieces(tensors, 1 if lines == "whole" else tensors[0].shape[-1]):
+    for pieces in _in_pieces(tensors, 1 if lines == "whole" else tensors[0].shape[-1], len(tensors) * 4):
         stack = torch.stack([piece.double().view(1, -1) if lines == "whole" else piece.double() for piece in pieces], 1)
         vectors = stack if base is None else stack[:, 1:] - stack[:, :1]
         parts.append(vectors @ vectors.mT)
@@ -75,6 +75,6 @@ def inner_products(base: Tensor | None, inputs: list[Tensor], lines: Lines) -> n
     return (products.sum(0, keepdim=True) if lines == "whole" else products).cpu().numpy()
 
 
-def _in_pieces(tensors: list[Tensor], width: int) -> Iterator[tuple[Tensor, ...]]:
-    rows = max(1, _PIECE[tensors[0].device.type] // width)
+def _in_pieces(tensors: list[Tensor], width: int, smaller_by: int = 1) -> Iterator[tuple[Tensor, ...]]:
+    rows = max(1, _PIECE[tensors[0].device.type] // smaller_by // width)
     return zip(*(tensor.reshape(-1, width).split(rows) for tensor in tensors), strict=True)

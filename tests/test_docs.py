@@ -1,0 +1,89 @@
+"""The manual's examples, run on tiny models."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import tiny
+import yaml
+from peft import LoraConfig, get_peft_model
+
+from evomerge.merge.methods import METHODS
+from evomerge.recipe.files import open_recipe
+from evomerge.recipe.schema import recipe_schema
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BRIEF = [{"name": "blend", "space": "parameters", "warm_start": 2, "candidates": 3}]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("evomerge "))
+    return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+def test_every_recipe_is_valid_for_evomerge_and_for_the_schema():
+    around = {"base": "x/base", "models": {"a": "x/a", "science": "x/b"}, "fitness": {"tasks": ["t"]}}
+    examples = [yaml.safe_load(block) for page in PAGES if page.name != "mergekit.md" for block in blocks(page, "yaml")]
+    examples += [
+        yaml.safe_load(file.read_bytes())
+        for pattern in ("*.yaml", "paper/*.yaml")
+        for file in (ROOT / "recipes").glob(pattern)
+    ]
+    assert len(examples) >= 12
+    for example in examples:
+        open_recipe(around | example).sound()
+        jsonschema.validate(around | example, recipe_schema())
+
+
+def test_every_key_and_method_is_in_the_manual_and_every_link_leads_somewhere():
+    manual, schema = "".join(page.read_text(encoding="utf-8") for page in PAGES), recipe_schema()
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`", manual))))
+    names = {key for part in (schema, *schema["$defs"].values()) for key in part.get("properties", ())}
+    assert not (names | set(METHODS) | {name for method in METHODS.values() for name in method.parameters}) - quoted
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = (page.parent / file if file else page).read_bytes()
+            headings = {
+                re.sub(r"\W", "-", text.decode().lower()) for text in re.findall(rb"^#+ ([\w -]+)$", target, re.M)
+            }
+            assert not anchor or anchor in headings, (page, anchor)
+
+
+def test_the_readmes_commands_and_then_those_for_its_result(planted, cli, monkeypatch):
+    monkeypatch.chdir(planted)
+    for name in ("support", "science"):
+        adapter = get_peft_model(tiny.load(planted / "base"), LoraConfig(init_lora_weights=False))
+        adapter.save_pretrained(planted / name)
+    rows = [f"{row['text']},{row['options'][0][0]}" for row in tiny.random_rows(40)]
+    (planted / "tickets.csv").write_text("\n".join(["text,team", *rows]))
+    for command in commands("README.md"):
+        cli(*command)
+    assert json.loads((planted / "runs" / "recipe" / "result.json").read_text())["verdict"]
+    cli(*commands("docs/results.md")[0])
+    tiny.load(planted / "merged")
+
+
+def test_the_python_examples(planted, monkeypatch, capsys):
+    monkeypatch.chdir(planted)
+    tiny.write_recipe(planted, "ab", ["choice"], stages=BRIEF)
+    for block in blocks("docs/python.md", "python"):
+        exec(block, {})
+    assert "blend 0 {'best': " in capsys.readouterr().out and tiny.load(planted / "merged")
+
+
+@pytest.mark.parametrize(
+    ("number", "command"), [(0, ["apply", "--out", "out"]), (1, ["check", "--task-path", "tasks"])]
+)
+def test_the_mergekit_examples(planted, cli, monkeypatch, number, command):
+    monkeypatch.chdir(planted)
+    tiny.write_task(planted, "my_task", "multiple_choice", tiny.random_rows(20))
+    (planted / "config.yml").write_text(blocks("docs/mergekit.md", "yaml")[number])
+    assert ("The model is in out", "rescale: l1")[number] in cli(*command, "config.yml").out
