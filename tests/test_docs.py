@@ -45,7 +45,7 @@ def test_every_recipe_is_valid_for_evomerge_and_for_the_schema():
 
 def test_every_key_and_method_is_in_the_manual_and_every_link_leads_somewhere():
     manual, schema = "".join(page.read_text(encoding="utf-8") for page in PAGES), recipe_schema()
-    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`", manual))))
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     names = {key for part in (schema, *schema["$defs"].values()) for key in part.get("properties", ())}
     assert not (names | set(METHODS) | {name for method in METHODS.values() for name in method.parameters}) - quoted
     for page in PAGES:

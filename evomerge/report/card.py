@@ -42,7 +42,12 @@ def papers(
         adapter_on
     )
     text = _TEMPLATES.get_template("card.md").render(
-        sources=named, licences=licences, steps=map(_step, merge.stages), summary=summary, is_adapter=bool(adapter_on)
+        sources=named,
+        merged=[name for name in merge.sources if name != merge.base] or merge.sources,
+        licences=licences,
+        steps=map(_step, merge.stages),
+        summary=summary,
+        is_adapter=bool(adapter_on),
     )
     command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options]).replace("\n", " ")
     head = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)

@@ -27,7 +27,7 @@ def write_page(folder: Path) -> Path:
     page = _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,
         result=result,
-        panels=list(_panels(result["holdout"])) if result and result["holdout"] else [],
+        panels=list(_panels(result)) if result and result["holdout"] else [],
         candidates=len(candidates),
         minutes=max((line["elapsed"] for line in candidates + climbs), default=0) / 60,
         progress=list(_progress([stage["name"] for stage in state["recipe"]["stages"]], candidates, climbs)),
@@ -41,13 +41,16 @@ def write_page(folder: Path) -> Path:
     return folder / PAGE
 
 
-def _panels(holdout: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The holdout's scores, overall and by task, each with where its interval lies on the panel's scale."""
+    holdout, lower = result["holdout"], {task["name"] for task in result["tasks"] if not task["higher_is_better"]}
     models = [holdout["winner"], *holdout["rivals"]]
     tables = [("fitness", "the weighted mean", [(m["fitness"], m["fitness_interval"], m["overall"]) for m in models])]
     for task, metric in holdout["metrics"].items():
         cells = [(m["scores"][task], m["intervals"][task], m["differences"].get(task)) for m in models]
-        tables.append((task, f"{metric}, {holdout['documents'][task]} documents", cells))
+        tables.append(
+            (task, f"{metric}{' (lower is better)' * (task in lower)}, {holdout['documents'][task]} documents", cells)
+        )
     for title, note, cells in tables:
         known = [value for score, interval, _ in cells for value in (score, *interval) if value is not None]
         low, span = min(known, default=0), max(known, default=0) - min(known, default=0) or 1

@@ -36,6 +36,7 @@ def summarise(findings: Findings, agenda: Agenda, seconds: float) -> dict[str, A
             {
                 "name": task.name,
                 "metric": task.metric,
+                "higher_is_better": task.sign > 0,
                 "searched": len(task.documents),
                 "origin": _origin(task.documents),
                 "held_out": len(task.holdout),

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import yaml
 
+from benchmarking import scaling
+
 os.environ.update(TQDM_DISABLE="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 logging.disable(logging.WARNING)
 
@@ -27,6 +29,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--size", default="135m", choices=["tiny", "135m", "1b", "7b"])
     add("--recipe", type=Path, help="time this one-stage recipe, whole, and not random models")
+    add("--workers", type=int, help="with --recipe: time so many workers against one, at one thread each")
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--no-peer", nargs="+", choices=ROWS, default=[], help="rows for which the peers would take too long")
     add("--scale", type=float, default=1.0, help="multiplies the numbers of documents")
@@ -191,6 +194,8 @@ def _seconds(value):
 def main():
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
+        if arguments.workers:
+            return scaling.compare(arguments.recipe, arguments.workers, Path(scratch))
         benchmark = Benchmark(arguments, Path(scratch))
         benchmark.own_recipe() if arguments.recipe else benchmark.random_models()
         benchmark.print_table()
