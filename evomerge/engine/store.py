@@ -19,7 +19,7 @@ _LEAST_IN_TRANSIT = 1 << 30
 
 class Store(Builder):
     def __init__(self, plan: MemoryPlan, dtype: torch.dtype) -> None:
-        super().__init__(plan.device, dtype)
+        super().__init__(plan.device, dtype, reuse=3)  # a search that has begun to repeat a merge goes on doing so
         self.plan = plan
         self._inputs: set[Term] = set()
         self._resident: dict[Term, Tensor] = {}

@@ -20,9 +20,9 @@ from evomerge.merge.terms import Blended, Scaled, Term
 class Builder:
     """Computes a term from the files each time, and so holds only a few tensors. A subclass may keep operands."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, reuse: int = 1) -> None:
         self.device, self.dtype = device, dtype
-        self._blend, self._tally = kernels.Kernel(kernels.blend), kernels.Kernel(kernels.tally)
+        self._blend, self._tally = (kernels.Kernel(each, reuse=reuse) for each in (kernels.blend, kernels.tally))
         self._statistics: dict[Hashable, Any] = {}
 
     def operand(self, term: Term) -> Tensor:

@@ -49,9 +49,9 @@ def _evaluate(
 class Kernel:
     """Runs one of the functions above, and compiles a variant once it has been used enough to pay for that."""
 
-    def __init__(self, function: Callable[..., Tensor], compiled: bool | None = None) -> None:
-        """`compiled` settles the choice beforehand."""
-        self._function, self._settled = function, compiled
+    def __init__(self, function: Callable[..., Tensor], compiled: bool | None = None, reuse: int = 1) -> None:
+        """`compiled` settles the choice beforehand. A variant is expected to do `reuse` times its work so far again."""
+        self._function, self._settled, self._reuse = function, compiled, reuse
         self._compiled: Compiled | None = None
         self._entries_done = Counter[Any]()
 
@@ -59,7 +59,7 @@ class Kernel:
         """The function's result for each piece."""
         size, device = tensors[0].numel(), tensors[0].device.type
         variant = (formula, *(tensor.dtype for tensor in tensors))
-        self._entries_done[variant] += size * len(keys)
+        self._entries_done[variant] += size * len(keys) * self._reuse
         is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
         if is_worth_it and size >= (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
