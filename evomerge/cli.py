@@ -62,7 +62,7 @@ def init(
 
     base = initialising.init(models, data or [], out)
     print(f"Wrote {out}, " + (f"with {base} as the base." if base else "with no base: the models name none in common."))
-    print(f"Edit its {'prompts' if data else 'task'}, then run: evomerge check {shlex.quote(str(out))}")
+    print(f"Edit its tasks and their prompts, then run: evomerge check {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -83,7 +83,8 @@ def check(
 
     with redirect_stdout(sys.stderr):  # a task's own code may print
         text = checking.check(reading, options)
-    print(text, end="")
+    print(text, end="", flush=True)
+    print(f"No faults. To start: evomerge search {shlex.quote(str(recipe))}", file=sys.stderr)
 
 
 @app.command()

@@ -94,6 +94,8 @@ def test_init_finds_the_base_and_makes_tasks_that_check_accepts(planted, cli, mo
     )
     (planted / "my data.csv").write_text("id,the text,Label\n" + rows)
     cli("init", "my: adapter", "b", "--data", "my data.csv")
+    cli("init", "my: adapter", "b", "my data.csv", "--out", "globbed.yaml")
+    assert (planted / "globbed.yaml").read_text() == (planted / "recipe.yaml").read_text()
     recipe = yaml.safe_load(cli("check", "recipe.yaml").out)
     assert recipe["base"] == str(planted / "base") and list(recipe["models"]) == ["my__adapter", "b"]
     (task,) = recipe["fitness"]["tasks"]

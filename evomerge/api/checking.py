@@ -4,8 +4,6 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-import yaml
-
 from evomerge.api.options import Options
 from evomerge.api.preparing import prepare
 from evomerge.api.searching import disk_needed
@@ -16,6 +14,7 @@ from evomerge.fitness.references import target_text
 from evomerge.fitness.task import Task
 from evomerge.recipe.recipe import Recipe
 from evomerge.settings.reading import Reading
+from evomerge.settings.yaml_file import to_yaml
 
 _RIGHT_OR_WRONG = ("acc", "acc_norm", "acc_bytes", "exact_match")
 
@@ -36,7 +35,7 @@ def check(reading: Reading[Recipe], options: Options) -> str:
     notes.append(f"Disk for the result: up to {disk_needed(library, agenda) / 1e9:.2f} GB.")
     speaker = library.output.tokenizer or library.like
     notes.append(f"The result takes its config from '{library.like}', and its tokenizer from '{speaker}'.")
-    filled = yaml.safe_dump(reading.salvaged.filled(), sort_keys=False, allow_unicode=True)
+    filled = to_yaml(reading.salvaged.filled())
     return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
 
 

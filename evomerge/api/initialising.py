@@ -10,7 +10,7 @@ from evomerge.checkpoint.lineage import lineage
 from evomerge.checkpoint.location import Location, short_names
 from evomerge.errors import Faults, InputError, blaming
 from evomerge.fitness.fields import as_text
-from evomerge.fitness.rows import read_rows
+from evomerge.fitness.rows import SUFFIXES, read_rows
 
 _ANSWERS = ("answer", "label", "target", "output", "response", "completion", "category", "class")
 _MOST_CHOICES = 20
@@ -20,7 +20,12 @@ def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
     """Returns the base that it found."""
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
-    locations, faults = list(dict.fromkeys(Location.parse(model, Path()) for model in models)), Faults()
+    # A shell turns `--data *.csv` into one option and further arguments.
+    strays = [model for model in models if Path(model).suffix.lower() in SUFFIXES and Path(model).is_file()]
+    data, faults = [*data, *map(Path, strays)], Faults()
+    locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in strays))
+    if not locations:
+        raise InputError("name at least one model")
     lines, tasks = [], list[str]()
     for location in locations:
         with faults.at():

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import yaml
 from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, ValidationError, model_validator
 
 from evomerge.checkpoint.location import Location
@@ -13,6 +12,7 @@ from evomerge.errors import suggestion
 from evomerge.merge.method import Parameter, Value
 from evomerge.merge.methods import METHODS
 from evomerge.settings.base import Settings
+from evomerge.settings.yaml_file import to_yaml
 
 FORMAT = 1
 Coefficient = Value | dict[str, Value]  # one for all tensors, or one for each
@@ -181,11 +181,4 @@ class Merge(Settings):
     def to_yaml(self) -> str:
         document = self.model_dump(mode="json", exclude_none=True)
         document["output"] = self.output.model_dump(mode="json", exclude_defaults=True)
-        return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=False)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes a hop on one line."""
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
-        return super().represent_sequence(tag, sequence, not any(isinstance(item, list | dict) for item in sequence))
+        return to_yaml(document)

@@ -1,4 +1,4 @@
-"""A YAML file's content and lines, within limits of size."""
+"""Reading a YAML file with its lines, within limits of size, and writing one that reads back the same."""
 
 import re
 from collections.abc import Hashable
@@ -93,3 +93,17 @@ def _check_size(content: bytes, path: Path) -> None:
         values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_NESTING or values > MAX_VALUES:
             raise InputError(f"{path} nests deeper than {MAX_NESTING} levels or holds over {MAX_VALUES:,} values")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list of plain values, or a text with line breaks, on one line."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, not any(isinstance(item, list | dict) for item in sequence))
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
+
+
+def to_yaml(document: Any) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=False, width=120)
