@@ -23,7 +23,6 @@ import tiny
 import evomerge.api.searching  # imported once here, so that each forked search starts at once
 import evomerge.cli
 from evomerge.merge.description import Merge
-from evomerge.settings.reading import read
 
 STAGES = [
     {"name": "blend", "space": "parameters", "method": "dare_ties", "warm_start": 6, "candidates": 24},
@@ -78,7 +77,7 @@ def check_recovery(recipe, out, expected):
     for file in out.glob("*.json"):
         json.loads(file.read_bytes())
     if (out / "merge.yaml").exists():
-        read(Merge, out / "merge.yaml")
+        Merge.read(out / "merge.yaml")
     if (out / "model").exists():
         assert (out / "model" / "model.safetensors").read_bytes() == expected[0]
     assert run(recipe, out)[0] == 0, (recipe.parent / "log").read_text()

@@ -18,8 +18,7 @@ from evomerge.engine.stopping import Stopper
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Sample
 from evomerge.memo import Memo
-from evomerge.recipe.recipe import Recipe
-from evomerge.settings.reading import read
+from evomerge.recipe.files import open_recipe
 
 TEMPLATE = (
     "{{ mood or '' }}{% for tool in tools or [] %}{{ tool.name }}.{% endfor %}"
@@ -32,7 +31,7 @@ def give_template(folder, template=TEMPLATE):
 
 
 def our_marks(recipe):
-    ready = prepare(read(Recipe, recipe), Options())
+    ready = prepare(open_recipe(recipe).sound(), Options())
     engine = engine_of(ready.library)
     (task,) = ready.agenda.tasks
     sample = Sample(task, tuple(sorted(task.documents, key=lambda document: document.number)))

@@ -87,3 +87,15 @@ def test_the_mergekit_examples(planted, cli, monkeypatch, number, command):
     tiny.write_task(planted, "my_task", "multiple_choice", tiny.random_rows(20))
     (planted / "config.yml").write_text(blocks("docs/mergekit.md", "yaml")[number])
     assert ("The model is in out", "rescale: l1")[number] in cli(*command, "config.yml").out
+
+
+def test_the_published_schema_is_current():
+    def keys(schema):
+        parts = {"": schema} | schema["$defs"]
+        return {
+            (name, key, str(each.get("enum")))
+            for name in parts
+            for key, each in parts[name].get("properties", {}).items()
+        }
+
+    assert keys(json.loads((ROOT / "docs" / "recipe.schema.json").read_text())) == keys(recipe_schema())

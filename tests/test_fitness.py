@@ -18,12 +18,11 @@ from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Marks, Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.memo import Memo
-from evomerge.recipe.recipe import Recipe
-from evomerge.settings.reading import read
+from evomerge.recipe.files import open_recipe
 
 
 def prepared(folder, tasks, **keys):
-    return prepare(read(Recipe, tiny.write_recipe(folder, ["a"], tasks, **keys)), Options())
+    return prepare(open_recipe(tiny.write_recipe(folder, ["a"], tasks, **keys)).sound(), Options())
 
 
 def by_lm_eval(folder, task, shots=0):

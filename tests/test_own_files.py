@@ -11,8 +11,7 @@ import torch
 from evomerge.api.options import Options
 from evomerge.api.preparing import prepare
 from evomerge.fitness.matching import is_right
-from evomerge.recipe.recipe import Recipe
-from evomerge.settings.reading import read
+from evomerge.recipe.files import open_recipe
 
 ROWS = [
     {"text": "a, b; c", "label": "NA"},
@@ -43,7 +42,7 @@ def recipe(folder, holdout=0, **task):
 
 
 def load(folder, **task):
-    return prepare(read(Recipe, recipe(folder, **task)), Options()).agenda.tasks[0]
+    return prepare(open_recipe(recipe(folder, **task)).sound(), Options()).agenda.tasks[0]
 
 
 def write_lines(path, rows):
@@ -61,7 +60,7 @@ def test_every_form_of_a_file_gives_the_same_documents_in_the_same_order(folder,
         )
     path = recipe(folder, **ASK, data=name, choices="LABELS")
     path.write_text(path.read_text().replace("LABELS", "[no, NA, 007, 7]"))
-    found = prepare(read(Recipe, path), Options()).agenda.tasks[0].documents
+    found = prepare(open_recipe(path).sound(), Options()).agenda.tasks[0].documents
     expected = load(folder, **ASK, data="reference.jsonl", choices=["no", "NA", "007", "7"]).documents
     assert [each.row for each in found] == [each.row for each in expected]
     assert {each.row["prompt"]: each.row["right"] for each in found} == {
@@ -143,7 +142,7 @@ def test_copies_and_groups_never_straddle_the_holdout(folder, seed):
     path = tiny.write_recipe(
         folder, ["a"], [ASK | {"data": "x.jsonl", "group_by": "user"}], holdout=0.4, task_path=None, seed=seed
     )
-    task = prepare(read(Recipe, path), Options()).agenda.tasks[0]
+    task = prepare(open_recipe(path).sound(), Options()).agenda.tasks[0]
     assert len(task.documents) + len(task.holdout) == 63 and 24 <= len(task.holdout) <= 32
     for column in ("text", "user"):
         searched, held = ({rows[each.row["row"]][column] for each in side} for side in (task.documents, task.holdout))

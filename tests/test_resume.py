@@ -100,3 +100,15 @@ def test_too_little_disk_is_found_before_the_search(planted, cli, monkeypatch):
     recipe = tiny.write_recipe(planted, "ab", ["prose"])
     assert "GB free" in cli("search", recipe, "--out", planted / "run", fails=True).err
     assert not (planted / "run").exists()
+
+
+def test_a_chat_template_that_tells_the_time_does_not_spoil_resuming(planted, search, monkeypatch):
+    (planted / "a" / "chat_template.jinja").write_text(
+        "{{ 'a' * (strftime_now('%f') | int % 7) }}{{ strftime_now('%c %f') }}"
+    )
+    recipe = tiny.write_recipe(
+        planted, "ab", [{"name": "choice", "chat": True}], stages=[STAGES[0] | {"candidates": 4}]
+    )
+    first = search(recipe)
+    monkeypatch.setattr(Engine, "_answer", None)
+    assert essentials(search(recipe)) == essentials(first)

@@ -73,7 +73,7 @@ def test_two_workers_give_the_search_of_one_though_one_is_killed_and_one_hangs(o
                 with suppress(psutil.Error):
                     addresses.update(each.laddr for each in process.net_connections() if each.status == "LISTEN")
                     usage.add(process.environ().get("RAY_USAGE_STATS_ENABLED") if "gcs" in process.name() else "0")
-            monkeypatch.setattr("evomerge.workers.pool.HANG_SECONDS", 8)
+            monkeypatch.setattr("evomerge.workers.pool.HANG_SECONDS", 12)
             killed, stopped = workers()
             killed.kill()
             stopped.suspend()

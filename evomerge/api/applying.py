@@ -16,7 +16,7 @@ from evomerge.recipe.mergekit.config import MARK, Config
 from evomerge.recipe.mergekit.merge import translate
 from evomerge.report.card import papers
 from evomerge.settings.reading import Reading
-from evomerge.settings.yaml_file import read_yaml
+from evomerge.settings.yaml_file import ROOM_FOR_A_MERGE, read_yaml
 
 
 def apply(
@@ -35,7 +35,7 @@ def apply(
 
 def open_merge(path: Path, moved: Mapping[str, Path]) -> Library:
     """`path` is a saved merge, the folder that holds one, or a mergekit config."""
-    file = read_yaml(path / "merge.yaml" if path.is_dir() else path, untidy_with=MARK)
+    file = read_yaml(path / "merge.yaml" if path.is_dir() else path, untidy_with=MARK, room=ROOM_FOR_A_MERGE)
     if file.content.keys() & {"fitness", "genome"}:
         raise InputError(f"{path} describes a search; run `evomerge search` on it")
     if MARK not in file.content:

@@ -24,7 +24,7 @@ def baseline(prepared: Prepared, name: str) -> Baseline:
     if not (chats_otherwise or splits_otherwise or conflicts(source, library.template)):
         return as_merged
     own.chat_template = own.chat_template or result.chat_template
-    encoder = Encoder(own, stock_config(source.config), end_tokens(source.generation_config, own))
+    encoder = Encoder(own, stock_config(source.config), prepared.now, end_tokens(source.generation_config, own))
     is_compatible = own.get_vocab() == result.get_vocab() and not conflicts(source, library.template)
     return Baseline(library.models[name] if is_compatible else library.original(name), encoder)
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from evomerge.api.applying import open_merge
@@ -50,7 +51,7 @@ def _open(model: str, recipe: Recipe) -> Library:
 
 def _score(library: Library, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
     tokenizer = library.template.tokenizer()
-    tasks = task_loader(recipe, library, tokenizer, options).load(recipe.fitness)
+    tasks = task_loader(recipe, library, tokenizer, options, datetime.now()).load(recipe.fitness)
     plan = plan_memory(library, choose_device(options.device), options.max_memory, answer_lengths(tasks))
     engine = start_engine(library, tokenizer, plan, is_limited=bool(options.max_memory), may_compile=False)
     engine.prefer([])  # each tensor is needed only once

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from evomerge.api.options import Options
@@ -28,11 +29,12 @@ class Prepared:
     library: Library
     tokenizer: Any
     agenda: Agenda
+    now: datetime
 
 
-def prepare(recipe: Recipe, options: Options) -> Prepared:
+def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Prepared:
     """After a fault, it goes on with what is left, so that all are reported at once."""
-    faults, stages = Faults(), recipe.filled_stages()
+    faults, stages, now = Faults(), recipe.filled_stages(), now or datetime.now()
     library = _library(recipe, faults)
     tokenizer = None
     with faults.at("models", library.like), blaming(f"model '{library.like}'"):
@@ -40,7 +42,7 @@ def prepare(recipe: Recipe, options: Options) -> Prepared:
     if tokenizer is None:
         faults.raise_any()
     check_stages(stages, library, faults)
-    loader, tasks, stage_tasks = task_loader(recipe, library, tokenizer, options), [], {}
+    loader, tasks, stage_tasks = task_loader(recipe, library, tokenizer, options, now), [], {}
     with faults.at("fitness"):
         tasks = loader.load(recipe.fitness)
     for index, stage in enumerate(stages):
@@ -49,7 +51,7 @@ def prepare(recipe: Recipe, options: Options) -> Prepared:
             stage_tasks[stage.name] = own or tasks
             divide(stage, stage_tasks[stage.name])
     faults.raise_any()
-    return Prepared(library, tokenizer, Agenda(stages, tasks, stage_tasks, recipe.minutes, recipe.stages is None))
+    return Prepared(library, tokenizer, Agenda(stages, tasks, stage_tasks, recipe.minutes, recipe.stages is None), now)
 
 
 def _library(recipe: Recipe, faults: Faults) -> Library:
@@ -76,8 +78,8 @@ def _claim(source: Source) -> tuple[bool, bool]:
     return source.host is not None, source.companions.chat_template is not None
 
 
-def task_loader(recipe: Recipe, library: Library, tokenizer: Any, options: Options) -> TaskLoader:
-    encoder = Encoder(tokenizer, stock_config(library.config), sees=library.template.host is not None)
+def task_loader(recipe: Recipe, library: Library, tokenizer: Any, options: Options, now: datetime) -> TaskLoader:
+    encoder = Encoder(tokenizer, stock_config(library.config), now, sees=library.template.host is not None)
     return TaskLoader(encoder, recipe.seed, options.allow_code_execution)
 
 

@@ -40,10 +40,11 @@ def search(
         reading = open_recipe(given, None if task_path is None else Path(task_path))
         folders = [each for each in reading.sound().locations.values() if each.path]
         # Their fingerprints are remembered, and are taken while transformers and lm-eval are imported.
-        threading.Thread(target=_fetch, args=[folders], daemon=True).start()
+        (fingerprinting := threading.Thread(target=_fetch, args=[folders], daemon=True)).start()
         from evomerge.api import searching
         from evomerge.report.progress import showing_progress
 
+        fingerprinting.join()
         with showing_progress(quiet) as progress:
             return searching.search(reading, run_folder(given, out), options, progress, on_generation)
 

@@ -24,6 +24,7 @@ from evomerge.evolve.pipeline import Agenda, planned_work, run_search
 from evomerge.evolve.run_folder import RunFolder
 from evomerge.evolve.workbench import Progress, Workbench
 from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.task import Task
 from evomerge.merge.builder import Builder
 from evomerge.merge.export import bytes_needed, export
 from evomerge.merge.library import Library
@@ -46,7 +47,7 @@ def search(
     folder.check(recipe.filled())
     progress.begin("reading the models and tasks")
     with reading.checking_further():
-        prepared = prepare(recipe, options)
+        prepared = prepare(recipe, options, folder.began)
     library, agenda = prepared.library, prepared.agenda
     check_disk_space(out, disk_needed(library, agenda))
     baselines = {name: baseline(prepared, name) for name in recipe.models}
@@ -94,6 +95,6 @@ def _pins(prepared: Prepared) -> dict[str, Any]:
     }
 
 
-def _first_prompt(task: Any) -> str:
+def _first_prompt(task: Task) -> str:
     """It stands for the task's template."""
     return xxhash.xxh3_64_hexdigest(task.documents[0].prompt.encode(errors="replace"))

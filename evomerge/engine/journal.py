@@ -33,29 +33,30 @@ class Journal:
         asked = _digest([tuple(request) for request in (*likelihoods, *generations)])
         keys = [f"answers {self._name(model)} {asked}" for model in models]
         entries = {key: self.memo.get(key) for key in keys}
-        new = [key for key, entry in entries.items() if entry is None]
+        new = {key for key, entry in entries.items() if entry is None}
         distinct = dict(zip(keys, models, strict=True))
         fresh = self._fresh(distinct, new, likelihoods, generations)
         for key in keys:
             self.is_replaying = key not in new
             while entries[key] is None:
-                place, (sums, greedy, *rest) = next(fresh)
-                entries[new[place]] = self._keep(new[place], [sums.tolist(), greedy.tolist(), *rest])
+                arrived, (sums, greedy, *rest) = next(fresh)
+                entries[arrived] = self._keep(arrived, [sums.tolist(), greedy.tolist(), *rest])
             sums, greedy, completions, *times = self._count(entries[key])
             yield Answers(np.array(sums), np.array(greedy, bool), [c and Completion(*c) for c in completions], *times)
 
     def _fresh(
         self,
         models: dict[str, Model],
-        new: list[str],
+        new: set[str],
         likelihoods: Sequence[Likelihood],
         generations: Sequence[Generate],
-    ) -> Iterator[tuple[int, Answers]]:
+    ) -> Iterator[tuple[str, Answers]]:
         # Shared out over all the models, so that a resumed search cuts the work as an undisturbed one does.
         shares = Shares(len(models), likelihoods, generations, self.crew.plan if self._shares_work else None)
         whole, cut = ([models[key] for key in part if key in new] for part in shares.split(list(models)))
+        keys = [key for key in models if key in new]
         for place, answers in self.crew.fulfil([(whole, shares.batch._replace(cuts=())), (cut, shares.batch)]):
-            yield place, shares.as_asked(answers)
+            yield keys[place], shares.as_asked(answers)
 
     def differentiator(self, steps: int) -> Differentiate:
         differentiate = self.crew.differentiator(steps)

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,11 @@ class RunFolder:
         self._state: dict[str, Any] = {}
         self._best_kept_at = -math.inf
         self._histories = {name: History(path / name) for name in (CANDIDATES, STEPS)}
+
+    @property
+    def began(self) -> datetime:
+        """When the first run here did. Prompts that tell the date keep this one, so that a later run can resume."""
+        return datetime.fromisoformat(self._state.setdefault("began", datetime.now().isoformat()))
 
     def check(self, recipe: dict[str, Any]) -> None:
         """Refuses a folder that holds anything but a run of this recipe."""

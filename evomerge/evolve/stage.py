@@ -22,7 +22,6 @@ from evomerge.fitness.marks import Result, Sample
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.task import Task
 from evomerge.merge.description import Merge, Step, Unchanged
-from evomerge.settings.reading import read
 
 log = logging.getLogger(__name__)
 
@@ -191,5 +190,5 @@ class StageSearch:
 def saved_step(stage: Stage) -> Step:
     """The stage of the same name in the merge that this stage starts from, or else its last."""
     assert stage.start is not None
-    steps = read(Merge, stage.start).stages
+    steps = Merge.read(stage.start).stages
     return next((step for step in steps if step.name == stage.name), steps[-1])

@@ -1,6 +1,9 @@
 """lm-eval's requests as tokens, split, prefixed and truncated as its Hugging Face model does it."""
 
+import json
+import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +17,7 @@ from evomerge.engine.requests import Generate, Likelihood, Tokens
 from evomerge.errors import InputError, blaming, suggestion
 
 _TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _GENERATION_KEYS = {"until", *_TOKEN_LIMITS, *vars(GenerationConfig())}
 
 
@@ -26,8 +30,14 @@ class Conversation(str):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: Any, end_tokens: Sequence[int] = (), sees: bool = False) -> None:
-        """`end_tokens` replace those of the result's generation config. `sees` says that the model takes images."""
+    def __init__(
+        self, tokenizer: Any, config: Any, now: datetime, end_tokens: Sequence[int] = (), sees: bool = False
+    ) -> None:
+        """`now` is the date for chat templates that print one. `sees` says that the model takes images.
+
+        `end_tokens` replace those of the result's generation config.
+        """
+        self._now = now
         self.tokenizer, self._end_tokens, self.sees = tokenizer, tuple(end_tokens), sees
         self._max_length: int = resolve_max_length(config, tokenizer)
         self._prefix = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -98,8 +108,10 @@ class Encoder:
         return self._apply_template(context.messages, context.options) if isinstance(context, Conversation) else context
 
     def _apply_template(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        template = self.tokenizer.get_chat_template(tools=options.get("tools"))
+        template = _DATE.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), template)
         with blaming("the chat template refuses it", TemplateError):
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
 
     def _encode_once(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=not text.startswith(self._prefix_text)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, ValidationError, model_validator
@@ -12,7 +13,8 @@ from evomerge.errors import suggestion
 from evomerge.merge.method import Parameter, Value
 from evomerge.merge.methods import METHODS
 from evomerge.settings.base import Settings
-from evomerge.settings.yaml_file import to_yaml
+from evomerge.settings.reading import Reading
+from evomerge.settings.yaml_file import ROOM_FOR_A_MERGE, read_yaml, to_yaml
 
 FORMAT = 1
 Coefficient = Value | dict[str, Value]  # one for all tensors, or one for each
@@ -163,6 +165,10 @@ class Merge(Settings):
                 raise ValueError(f"the name '{step.name}' is used twice")
             known.add(step.name)
         return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return Reading(cls, read_yaml(path, room=ROOM_FOR_A_MERGE)).sound()
 
     def every_location(self) -> dict[str, Location]:
         """The sources, and as NAME.base an adapter's base that is not one of them."""

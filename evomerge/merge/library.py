@@ -34,8 +34,8 @@ class Library:
         self._routed: set[str] = set()
 
     @classmethod
-    def of_merge(cls, merge: Merge, sources: dict[str, Source] | None = None) -> "Library":
-        library = cls(sources or open_sources(merge.sources), merge.output, merge.base)
+    def of_merge(cls, merge: Merge) -> "Library":
+        library = cls(open_sources(merge.sources), merge.output, merge.base)
         for step in merge.stages:
             with blaming(f"stage '{step.name}'"):
                 library.add(step)

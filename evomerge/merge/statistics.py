@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import combinations_with_replacement
 from typing import Literal
 
 import numpy as np
@@ -66,13 +67,19 @@ def inner_products(base: Tensor | None, inputs: list[Tensor], lines: Lines) -> n
     tensors = inputs if base is None else [base, *inputs]
     if lines == "columns":
         tensors = [tensor.reshape(len(tensor), -1).T for tensor in tensors]
-    parts = []
+    pairs, parts = list(combinations_with_replacement(range(len(inputs)), 2)), []
     for pieces in _in_pieces(tensors, 1 if lines == "whole" else tensors[0].shape[-1], len(tensors) * 4):
-        stack = torch.stack([piece.double().view(1, -1) if lines == "whole" else piece.double() for piece in pieces], 1)
-        vectors = stack if base is None else stack[:, 1:] - stack[:, :1]
-        parts.append(vectors @ vectors.mT)
-    products = torch.cat(parts)
-    return (products.sum(0, keepdim=True) if lines == "whole" else products).cpu().numpy()
+        vectors = [piece.to(torch.float64, copy=True) for piece in pieces]
+        vectors = vectors if base is None else [vector.sub_(vectors[0]) for vector in vectors[1:]]
+        if lines == "whole":  # pair by pair, because a matrix product of so few rows is many times slower
+            parts.append(torch.stack([vectors[i].view(-1).dot(vectors[j].view(-1)) for i, j in pairs])[None])
+        else:
+            parts.append(torch.stack([(vectors[i] * vectors[j]).sum(1) for i, j in pairs], 1))
+    sums = torch.cat(parts).cpu().numpy()
+    sums = sums.sum(0, keepdims=True) if lines == "whole" else sums
+    products, (rows, columns) = np.empty((len(sums), len(inputs), len(inputs))), np.transpose(pairs)
+    products[:, rows, columns] = products[:, columns, rows] = sums
+    return products
 
 
 def _in_pieces(tensors: list[Tensor], width: int, smaller_by: int = 1) -> Iterator[tuple[Tensor, ...]]:

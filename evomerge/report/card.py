@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
+from markupsafe import Markup
 
 from evomerge.checkpoint.lineage import card_data
 from evomerge.checkpoint.location import Location
 from evomerge.merge.description import Blend, Route, Step
 from evomerge.merge.library import Library
+from evomerge.settings.yaml_file import to_yaml
 
 
 def papers(
@@ -21,13 +22,12 @@ def papers(
     merge = library.describe()
     named = merge.every_location()
     local = {location: name for name, location in reversed(named.items()) if location.path}
-    portable = merge.with_locations(
-        lambda each: (
-            Location.model_construct(path=Path("sources", local[each]), fingerprint=each.fingerprint)
-            if each.path
-            else each
-        )
-    )
+
+    def portable(location: Location) -> Location:
+        if location.path is None:
+            return location
+        return Location.model_construct(path=Path("sources", local[location]), fingerprint=location.fingerprint)
+
     licences = {name: _licence(location, library) for name, location in named.items()}
     hub_ids = [str(each) for each in ([adapter_on] if adapter_on else named.values()) if each.hub]
     metadata = {
@@ -38,24 +38,20 @@ def papers(
         "license": set(licences.values()).pop() if len(set(licences.values())) == 1 else None,
         "tags": ["merge", "evomerge"],
     }
-    options = [f"--source {shlex.quote(f'{name}=FOLDER')}" for name in reversed(local.values())] + ["--adapter"] * bool(
-        adapter_on
-    )
+    options = [f"--source {shlex.quote(f'{name}=FOLDER')}" for name in reversed(local.values())]
+    command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options, *["--adapter"] * bool(adapter_on)])
     text = _TEMPLATES.get_template("card.md").render(
+        metadata=Markup(to_yaml({key: value for key, value in metadata.items() if value})),
         sources=named,
         merged=[name for name in merge.sources if name != merge.base] or merge.sources,
         licences=licences,
         steps=map(_step, merge.stages),
         summary=summary,
         is_adapter=bool(adapter_on),
+        command=Markup(" ".join(command.splitlines())),
+        has_local_sources=bool(local),
     )
-    command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options]).replace("\n", " ")
-    head = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
-    needs = "\nEach FOLDER is a copy of that local source; its files are checked against a fingerprint.\n" * bool(local)
-    return {
-        "README.md": f"---\n{head}---\n\n{text}\n    {command}\n{needs}".encode(),
-        "merge.yaml": portable.to_yaml().encode(),
-    }
+    return {"README.md": text.encode(), "merge.yaml": merge.with_locations(portable).to_yaml().encode()}
 
 
 def _licence(location: Location, library: Library) -> str | None:
@@ -74,6 +70,9 @@ def _step(step: Step) -> str:
 
 
 def _as_text(value: Any) -> str:
+    """Escaped for Markdown, unless it is `Markup`."""
+    if isinstance(value, Markup):
+        return value
     if value is None or isinstance(value, float):
         return "" if value is None else f"{value:.3f}"
     return re.sub(r"[\\`*\[\]<>|#&~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))

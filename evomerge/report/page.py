@@ -14,7 +14,6 @@ from evomerge.evolve.history import read_lines
 from evomerge.evolve.run_folder import CANDIDATES, STEPS, read_state, write_whole
 from evomerge.merge.description import Blend, Coefficient, Merge, Route
 from evomerge.report import figures
-from evomerge.settings.reading import read
 
 PAGE = "report.html"
 
@@ -22,7 +21,7 @@ PAGE = "report.html"
 def write_page(folder: Path) -> Path:
     state = read_state(folder)
     result = read_json(folder / "result.json") if state.get("finished") else None
-    steps = read(Merge, folder / "merge.yaml").stages if (folder / "merge.yaml").exists() else ()
+    steps = Merge.read(folder / "merge.yaml").stages if (folder / "merge.yaml").exists() else ()
     candidates, climbs = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
     page = _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,

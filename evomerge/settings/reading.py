@@ -3,22 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from evomerge.errors import Fault, InputError, Place, nearest
 from evomerge.settings.base import MOST_FAULTS, Invalid
-from evomerge.settings.yaml_file import YamlFile, read_yaml
+from evomerge.settings.yaml_file import YamlFile
 
 S = TypeVar("S", bound=BaseModel)
 _MOST_ROUNDS = 12
 _EMPTY = "it must not be empty"
-
-
-def read(kind: type[S], path: Path) -> S:
-    return Reading(kind, read_yaml(path)).sound()
 
 
 class Reading(Generic[S]):
@@ -90,7 +85,9 @@ class Reading(Generic[S]):
     def _edited(self, value: Any, old: Place, new: Place) -> Any:
         self._origins[new] = old
         if isinstance(value, dict):
-            names = {key: self._keys.get((*old, key), key) for key in value if (*old, key) not in self._left_out}
+            names: dict[Any, Any] = {
+                key: self._keys.get((*old, key), key) for key in value if (*old, key) not in self._left_out
+            }
             return {name: self._edited(value[key], (*old, key), (*new, name)) for key, name in names.items()}
         if isinstance(value, list):
             kept = [index for index in range(len(value)) if (*old, index) not in self._left_out]

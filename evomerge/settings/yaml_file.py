@@ -12,6 +12,7 @@ from evomerge.errors import InputError, Place
 MAX_FILE_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
+ROOM_FOR_A_MERGE = 16  # times the size and the values: a large mixture of experts has a million coefficients
 
 
 class YamlFile(NamedTuple):
@@ -59,14 +60,14 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return dict(super().construct_mapping(node, deep))
 
 
-def read_yaml(path: Path, untidy_with: str | None = None) -> YamlFile:
+def read_yaml(path: Path, untidy_with: str | None = None, room: int = 1) -> YamlFile:
     """A file that has the key `untidy_with` may give a key twice, and the last one counts."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB")
-        _check_size(content, path)
+            content = file.read(room * MAX_FILE_BYTES + 1)
+        if len(content) > room * MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {room * MAX_FILE_BYTES >> 20} MB")
+        _check_size(content, path, room * MAX_VALUES)
         loader = _Loader(content)
         tree = loader.get_single_node()
         loader.last_key_wins = YamlFile("", path, {}, tree).line((str(untidy_with),)) is not None
@@ -80,7 +81,7 @@ def read_yaml(path: Path, untidy_with: str | None = None) -> YamlFile:
     return YamlFile(str(path), path.resolve().parent, document, tree)
 
 
-def _check_size(content: bytes, path: Path) -> None:
+def _check_size(content: bytes, path: Path, most: int) -> None:
     """Counts values with aliases expanded, before anything is built."""
     values, anchored = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
@@ -91,8 +92,8 @@ def _check_size(content: bytes, path: Path) -> None:
             anchor, before = opened.pop()
             anchored[anchor] = values - before
         values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_NESTING or values > MAX_VALUES:
-            raise InputError(f"{path} nests deeper than {MAX_NESTING} levels or holds over {MAX_VALUES:,} values")
+        if len(opened) > MAX_NESTING or values > most:
+            raise InputError(f"{path} nests deeper than {MAX_NESTING} levels or holds over {most:,} values")
 
 
 class _Dumper(yaml.SafeDumper):

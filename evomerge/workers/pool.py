@@ -114,7 +114,7 @@ class Pool:
     def _call(self, worker: Any, method: str, *arguments: Any) -> Any:
         try:
             reply = worker.do.remote(method, *arguments)
-            self._watch(worker, reply, may_stand_still=method == "open")  # as it does while it downloads
+            self._watch(worker, reply, is_new=method == "open")
             result, warnings = ray.get(reply)
         except (RayError, TimeoutError) as error:
             ray.kill(worker)
@@ -127,17 +127,19 @@ class Pool:
             log.warning("%s", warning)
         return result
 
-    def _watch(self, worker: Any, reply: Any, may_stand_still: bool) -> None:
+    def _watch(self, worker: Any, reply: Any, is_new: bool) -> None:
+        """A new worker may wait for its node before it replies, and stands still while it downloads."""
+        patience = HANG_SECONDS * (4 if is_new else 1)
         pulse, last, moved_at = None, None, time.monotonic()
         while not ray.wait([reply], timeout=_POLL_SECONDS)[0]:
             self._check_open()
             pulse = pulse or worker.pulse.remote()
             with suppress(GetTimeoutError):
                 place, pulse = ray.get(pulse, timeout=0), None
-                if place != last or may_stand_still:
+                if place != last or is_new:
                     last, moved_at = place, time.monotonic()
-            if time.monotonic() - moved_at > HANG_SECONDS:
-                raise TimeoutError(f"no progress for {HANG_SECONDS:.0f} s")
+            if time.monotonic() - moved_at > patience:
+                raise TimeoutError(f"no progress for {patience:.0f} s")
 
     def _check_open(self) -> None:
         if self._closed.is_set():

@@ -12,8 +12,7 @@ from evomerge.api.preparing import prepare
 from evomerge.engine.packing import shared_lengths
 from evomerge.engine.requests import Generate
 from evomerge.merge.terms import entries
-from evomerge.recipe.recipe import Recipe
-from evomerge.settings.reading import read
+from evomerge.recipe.files import open_recipe
 
 
 def describe(device):
@@ -50,7 +49,7 @@ def floors(recipe, bandwidth, flops):
 
     The latter is None where answers end at lengths that cannot be known beforehand.
     """
-    prepared = prepare(read(Recipe, recipe), Options(device="cpu"))
+    prepared = prepare(open_recipe(recipe).sound(), Options(device="cpu"))
     model, config = prepared.library.result, prepared.library.config
     merging = (len(prepared.library.sources) + 1) * 2 * model.size / bandwidth
     body = sum(entries(term) for key, term in model.items() if key.layer is not None)

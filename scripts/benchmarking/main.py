@@ -115,10 +115,9 @@ class Benchmark:
         from evomerge.merge.devices import choose_device
         from evomerge.merge.export import export
         from evomerge.merge.library import Library
-        from evomerge.recipe.recipe import Recipe
-        from evomerge.settings.reading import read
+        from evomerge.recipe.files import open_recipe
 
-        recipe = read(Recipe, self.arguments.recipe)
+        recipe = open_recipe(self.arguments.recipe).sound()
         self.models = {name: self.scratch / "models" / name for name in recipe.locations}
         for name, source in open_sources(recipe.locations, recipe.base).items():  # mergekit wants full checkpoints
             export(Library({name: source}, Output()), Builder(choose_device("cpu"), source.dtype), self.models[name])

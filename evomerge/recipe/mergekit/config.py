@@ -15,6 +15,7 @@ from evomerge.settings.base import Settings, folder_of
 log = logging.getLogger(__name__)
 
 MARK = "merge_method"  # the key that tells such a file from others
+_MOST_MODELS, _MOST_SLICES = 256, 1024
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -30,8 +31,9 @@ def _locate(given: Any, info: ValidationInfo) -> Location:
         return _locate(given["lora"], info).model_copy(update={"base": model}) if given.get("lora") else model
     if not isinstance(given, str) or not given.strip():
         raise ValueError("give a hub id or a folder")
+    given = given.strip().removeprefix("model:")  # as a tokenizer's source is often written
     # mergekit's paths start from the working directory.
-    return Location.parse(given.strip(), Path() if Path(given).exists() else folder_of(info))
+    return Location.parse(given, Path() if Path(given).exists() else folder_of(info))
 
 
 def _dtype(given: Any) -> Any:
@@ -65,16 +67,20 @@ class Input(Untidy):
 class SliceInput(Input):
     layer_range: tuple[NonNegativeInt, NonNegativeInt]
 
+    @property
+    def length(self) -> int:
+        return self.layer_range[1] - self.layer_range[0]
+
 
 class Slice(Untidy):
-    sources: list[SliceInput] = Field(min_length=1)
+    sources: list[SliceInput] = Field(min_length=1, max_length=_MOST_MODELS)
     base_model: ModelReference | None = None
     parameters: Parameters
 
 
 class Module(Untidy):
-    models: list[Input] | None = None
-    slices: list[Slice] | None = None
+    models: list[Input] | None = Field(None, max_length=_MOST_MODELS)
+    slices: list[Slice] | None = Field(None, max_length=_MOST_SLICES)
     parameters: Parameters
 
 

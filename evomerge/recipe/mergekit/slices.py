@@ -1,0 +1,106 @@
+"""One slice of a mergekit config as a blend."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.source import Source
+from evomerge.checkpoint.tensors import Key, is_before_the_layers
+from evomerge.errors import InputError
+from evomerge.merge.description import Blend, Coefficient
+from evomerge.merge.methods import METHODS
+from evomerge.recipe.mergekit.config import Config, Slice, SliceInput
+from evomerge.recipe.mergekit.parameters import their_names, value_of
+
+_BASE_IS_THE_FIRST_INPUT = ("slerp", "nearswap", "arcee_fusion")
+AGAIN = " again"  # after the name of a model that one slice uses a second time
+
+
+class Position(NamedTuple):
+    number: int  # among the slices
+    first_layer: int  # in the result
+    is_last: bool
+
+
+class SliceTranslator:
+    def __init__(self, config: Config, piece: Slice, position: Position, sources: Mapping[Location, Source]) -> None:
+        self._config, self._piece, self._position, self._sources = config, piece, position, sources
+        self._method, self._base, self._inputs = self._roles()
+        self._members = [*self._inputs, *([self._base] if self._base else [])]
+        self._length = self._members[0].length
+        if any(member.length != self._length for member in self._members) or self._length < 1:
+            raise InputError("its models must give the same number of layers, and at least one")
+        for member in self._members:
+            if member.layer_range[1] > (depth := sources[member.model].depth):
+                raise InputError(f"{list(member.layer_range)} is asked of {member.model}, which has {depth} layers")
+
+    def blend(self, name: str, names: Mapping[Location, str]) -> Blend:
+        models = [member.model for member in self._members]
+        named = {names[m.model] + AGAIN * models[:n].count(m.model): m for n, m in enumerate(self._members)}
+        is_whole = all(member.length == self._sources[member.model].depth for member in self._members)
+        try:
+            return Blend(
+                name=name,
+                method=self._method,
+                base=list(named)[-1] if self._base else None,
+                seed=self._position.number,
+                layers=None if is_whole else {name: member.layer_range for name, member in named.items()},
+                parameters=self._parameters(None),
+                models=dict(zip(named, map(self._parameters, self._inputs), strict=False)),
+            )
+        except ValidationError as error:
+            raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
+
+    def _roles(self) -> tuple[str, SliceInput | None, list[SliceInput]]:
+        """Our method, its base and its inputs."""
+        method, sources = self._config.merge_method, self._piece.sources
+        location = self._piece.base_model or self._config.base_model
+        base = next((source for source in sources if source.model == location), None)
+        others = [source for source in sources if source is not base]
+        if base is None and location is not None and method != "passthrough":
+            if len({source.layer_range for source in others}) > 1 and self._config.module.slices:
+                raise InputError("the base model must be among its sources, so that its layers are known")
+            base = SliceInput.model_construct(model=location, parameters={}, layer_range=others[0].layer_range)
+        if base is None:
+            if METHODS[method].base == "required" or method in _BASE_IS_THE_FIRST_INPUT:
+                raise InputError(f"{method} needs a 'base_model'")
+            return method, None, sources
+        if not others:
+            return "passthrough", None, sources
+        if METHODS[method].base != "unused":
+            return method, base, others
+        takes_part = method != "linear" or any("weight" in scope for scope in self._scopes(base))
+        return method, None, [base, *others] if takes_part else others
+
+    def _parameters(self, member: SliceInput | None) -> dict[str, Coefficient]:
+        """A model's own, or those of all."""
+        known = METHODS[self._method].parameters
+        names = (name for name in their_names(self._method) if known[name].per_input == (member is not None))
+        return {name: self._coefficient(name, member) for name in names}
+
+    def _coefficient(self, parameter: str, member: SliceInput | None) -> Coefficient:
+        """A filter sees a model's own tensor names for its own parameters, and else the result's."""
+        frame, start = self._sources[self._inputs[0].model], self._inputs[0].layer_range[0]
+        first = member.layer_range[0] if member else self._position.first_layer
+        values, scopes = {}, self._scopes(member)
+        for layer, role in frame.tensors:
+            if layer is None:
+                key, tensor, progress = Key(None, role), frame.naming.name(Key(None, role)), 0.0
+                is_used = self._position.number == 0 if is_before_the_layers(role) else self._position.is_last
+            elif 0 <= (slot := layer - start) < self._length:
+                key, tensor, is_used = Key(slot, role), frame.naming.name(Key(first + slot, role)), True
+                progress = slot / (self._length - 1) if self._length > 1 else 1.0
+            else:
+                continue
+            value = value_of(self._method, parameter, scopes, tensor, progress)
+            if value is None and is_used:
+                whose = f" of {member.model}" if member else ""
+                raise InputError(f"the parameter '{parameter}' is missing for {tensor}{whose}")
+            values[str(key)] = 1.0 if value is None else value
+        return values if len(set(values.values())) > 1 else next(iter(values.values()))
+
+    def _scopes(self, member: SliceInput | None) -> list[dict[str, Any]]:
+        outer = [self._piece.parameters, self._config.module.parameters, self._config.parameters]
+        return [member.parameters, *outer] if member else outer
