@@ -8,9 +8,8 @@ from evomerge.api.options import Options
 from evomerge.api.preparing import prepare
 from evomerge.api.searching import disk_needed
 from evomerge.api.staffing import check_options, local_plan, local_workers
-from evomerge.evolve.examples import shortened
+from evomerge.evolve.examples import expected_answer, shortened
 from evomerge.evolve.verdict import USUAL_DISAGREEMENT, detectable_gain
-from evomerge.fitness.references import target_text
 from evomerge.fitness.task import Task
 from evomerge.recipe.recipe import Recipe
 from evomerge.settings.reading import Reading
@@ -22,11 +21,8 @@ _RIGHT_OR_WRONG = ("acc", "acc_norm", "acc_bytes", "exact_match")
 def check(reading: Reading[Recipe], options: Options) -> str:
     """The recipe with its defaults filled in, and in comments what it will do and need."""
     check_options(options)
-    if reading.salvaged is None:
-        reading.sound()
-    with reading.checking_further():
-        assert reading.salvaged is not None
-        prepared = prepare(reading.salvaged, options)
+    with reading.checking_further() as recipe:
+        prepared = prepare(recipe, options)
     library, agenda, plan = prepared.library, prepared.agenda, local_plan(prepared, options)
     notes = [line for task in agenda.every_task for line in ("", *_about(task))]
     notes += ["", *_sensitivity(agenda.tasks), plan.describe()]
@@ -35,7 +31,7 @@ def check(reading: Reading[Recipe], options: Options) -> str:
     notes.append(f"Disk for the result: up to {disk_needed(library, agenda) / 1e9:.2f} GB.")
     speaker = library.output.tokenizer or library.like
     notes.append(f"The result takes its config from '{library.like}', and its tokenizer from '{speaker}'.")
-    filled = to_yaml(reading.salvaged.filled())
+    filled = to_yaml(recipe.filled())
     return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
 
 
@@ -46,8 +42,8 @@ def _about(task: Task) -> Iterator[str]:
         f"{len(task.documents)} documents to search on and {len(task.holdout)} held out. One of them:"
     )
     yield textwrap.indent(shortened(document.prompt), "  | ", lambda _: True)
-    if document.subject.output_type != "loglikelihood_rolling" and (target := target_text(document)):
-        yield textwrap.indent(shortened(target), "  expected: ", lambda _: True)
+    if expected := expected_answer(document):
+        yield textwrap.indent(expected, "  expected: ", lambda _: True)
 
 
 def _sensitivity(tasks: Sequence[Task]) -> Iterator[str]:

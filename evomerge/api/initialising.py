@@ -95,13 +95,9 @@ def _task(name: str, file: Path, path: str) -> Iterator[str]:
 
 def _relative(path: Path, recipe: Path) -> str:
     relative = os.path.relpath(path.resolve(), recipe.resolve().parent)
-    return (
-        str(path.resolve())
-        if relative.startswith("../../")
-        else relative
-        if relative.startswith("..")
-        else f"./{relative}"
-    )
+    if relative.startswith("../../"):
+        return str(path.resolve())
+    return relative if relative.startswith("..") else f"./{relative}"
 
 
 def _scalar(text: str) -> str:

@@ -20,6 +20,7 @@ from evomerge.engine.engine import Engine
 from evomerge.engine.journal import Journal
 from evomerge.evolve.forecast import Forecast
 from evomerge.evolve.history import to_json
+from evomerge.evolve.orders import Aligned, Stacked
 from evomerge.evolve.pipeline import Agenda, planned_work, run_search
 from evomerge.evolve.run_folder import RunFolder
 from evomerge.evolve.workbench import Progress, Workbench
@@ -80,8 +81,11 @@ def disk_needed(library: Library, agenda: Agenda) -> int:
     depths = {name: len(model.layers) for name, model in library.models.items()}
     for stage in agenda.stages:
         inputs = [depths[name] for name in stage.models or []]
-        longest = sum(inputs) * stage.repeats if stage.order == "stacked" else 2 * max(inputs)
-        depths[stage.name] = max(*inputs, min(longest, stage.max_layers or longest) * (stage.space == "data_flow"))
+        depths[stage.name] = max(inputs)
+        if stage.space == "data_flow":
+            is_stacked, most = stage.order == "stacked", stage.max_layers
+            order = Stacked(inputs, stage.repeats, most) if is_stacked else Aligned(inputs, 0, most)
+            depths[stage.name] = max(*inputs, order.longest)
     return bytes_needed(library, depths[agenda.stages[-1].name])
 
 

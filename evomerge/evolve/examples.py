@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evomerge.fitness.document import Document
 from evomerge.fitness.marks import Marks
 from evomerge.fitness.references import target_text
 
@@ -35,13 +36,18 @@ def duel(winner: Marks, rival: Marks) -> Duel:
         examples = []
         for index in np.argsort(-gaps, kind="stable")[: min(_SHOWN, (gaps > 0).sum())]:
             document = winner.sample.documents[index]
-            expected = None if document.subject.output_type == "loglikelihood_rolling" else target_text(document)
             answers = _answer(winner, index), _answer(rival, index)
             scores = float(ours[index]), float(theirs[index])
-            examples.append(Example(shortened(document.prompt), expected and shortened(expected), answers, scores))
+            examples.append(Example(shortened(document.prompt), expected_answer(document), answers, scores))
         return examples
 
     return Duel(int((leads > 0).sum()), int((leads < 0).sum()), widest(leads), widest(-leads))
+
+
+def expected_answer(document: Document) -> str | None:
+    """As it is shown. A text that is scored whole has none."""
+    target = None if document.subject.output_type == "loglikelihood_rolling" else target_text(document)
+    return target and shortened(target)
 
 
 def shortened(text: str) -> str:

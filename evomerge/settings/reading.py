@@ -24,11 +24,11 @@ class Reading(Generic[S]):
         self._left_out: set[Place] = set()
         self._origins: dict[Place, Place] = {}
         self._words_left_out: set[str] = set()
-        self.salvaged: S | None = None
+        self._salvaged: S | None = None
         content = file.content
         for _ in range(_MOST_ROUNDS):
             try:
-                self.salvaged = kind.model_validate(content, context={"folder": file.folder})
+                self._salvaged = kind.model_validate(content, context={"folder": file.folder})
                 break
             except ValidationError as error:
                 self._note(error, content)
@@ -38,17 +38,16 @@ class Reading(Generic[S]):
             content = self._edited(file.content, (), ())
 
     def sound(self) -> S:
-        with self.checking_further():
-            assert self.salvaged is not None
-            return self.salvaged
+        with self.checking_further() as settings:
+            return settings
 
     @contextmanager
-    def checking_further(self) -> Iterator[None]:
-        """Reports the file's own faults together with those that the block finds in `salvaged`."""
+    def checking_further(self) -> Iterator[S]:
+        """Yields what could be made of the file. Its own faults are reported with those that the block finds."""
         faults = list(self._faults)
-        if self.salvaged is not None:
+        if self._salvaged is not None:
             try:
-                yield
+                yield self._salvaged
             except InputError as error:
                 if not error.faults and not faults:
                     raise
