@@ -59,5 +59,9 @@ def blaming(subject: str, *causes: type[Exception]) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{subject}: {error}") from error
     except causes as error:
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        raise InputError(f"{subject}: {type(error).__name__}: {first_line}") from error
+        raise InputError(f"{subject}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def first_line(error: BaseException | str) -> str:
+    """Returns the first line of an error's message."""
+    return next(iter(str(error).strip().splitlines()), "")

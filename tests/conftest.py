@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
@@ -10,12 +11,59 @@ import tiny
 import torch
 import yaml
 from hypothesis import settings
+from parts import take_fallbacks
+from simulated_gpu import Card, simulated_gpu
 
 from evomerge.cli import main
+from evomerge.engine import attention
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny tensors only lose by threads
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    take_fallbacks()
+    attention._gpu_attention.cache_clear()
+
+
+@pytest.fixture
+def simulate():
+    """Starts a simulated GPU for the rest of the test. Falling back would hide a fault, so both fail the test."""
+    started = []
+    with ExitStack() as stack:
+
+        def start(**card):
+            stack.close()
+            attention._gpu_attention.cache_clear()
+            started.append(stack.enter_context(simulated_gpu(Card(**card))))
+            return started[-1]
+
+        yield start
+    assert not [fault for gpu in started for fault in gpu.faults]
+    assert not take_fallbacks()
+
+
+@pytest.fixture
+def gpu(simulate):
+    """The real GPU if there is one, and else a simulated one."""
+    if not torch.cuda.is_available():
+        simulate()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def each_device(request, monkeypatch):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    else:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import blend_of, engine_of, library_of, write
+from parts import blend_of, engine_of, library_of, take_fallbacks, write
 
 from evomerge.engine import generation, scoring
+from evomerge.engine.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.packing import Tree
 from evomerge.engine.requests import Batch, Generate, Likelihood
 from evomerge.merge.description import Blend, Hop, Route
@@ -62,6 +63,7 @@ def test_a_tree_holds_each_prefix_once_and_shows_a_node_its_ancestors(sequences)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.usefixtures("each_device")
 def test_family_answers_as_stock(tmp_path, family):
     model = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "a"))
     library = library_of(tmp_path, "a")
@@ -69,8 +71,10 @@ def test_family_answers_as_stock(tmp_path, family):
     assert engine.is_fast == (family != "bloom")
     asked = requests()
     assert_answers_as_stock(next(engine.answer([library.result], Batch(*asked))), model, *asked)
+    assert set(take_fallbacks()) <= ({WITHOUT_GRAPHS} if family in ("mixtral", "qwen3_moe") else set())
 
 
+@pytest.mark.usefixtures("each_device")
 def test_compiled_layers_answer_as_stock(planted, caplog):
     library, asked = library_of(planted, "a"), requests()
     answers = next(engine_of(library, compiled=True).answer([library.result], Batch(*asked)))
@@ -89,6 +93,7 @@ def test_a_wrong_attention_function_is_caught_at_start_up(planted, monkeypatch):
 @pytest.mark.parametrize(
     "options", [{"repetition_penalty": 1.7}, {"num_beams": 2}, {"do_sample": True, "top_k": 1, "temperature": 2.0}]
 )
+@pytest.mark.usefixtures("each_device")
 def test_generation_options_are_honoured(planted, options):
     library = library_of(planted, "a")
     generations = [request._replace(options=tuple(options.items())) for request in requests(5)[1]]
@@ -97,8 +102,9 @@ def test_generation_options_are_honoured(planted, options):
 
 
 @pytest.mark.parametrize("burst", [1, 5])
+@pytest.mark.usefixtures("each_device")
 def test_a_small_cache_and_few_slots_change_no_answer(planted, monkeypatch, burst):
-    monkeypatch.setitem(generation._LONGEST_BURST, "cpu", burst)
+    monkeypatch.setattr(generation, "_LONGEST_BURST", {"cpu": burst, "cuda": burst})
     monkeypatch.setattr(generation, "_HEADROOM", 5)
     library, generations = library_of(planted, "a"), requests(30)[1]
     row_bytes = 3 * 2 * 16 * 4
@@ -108,6 +114,7 @@ def test_a_small_cache_and_few_slots_change_no_answer(planted, monkeypatch, burs
     assert_answers_as_stock(answers, tiny.load(planted / "a"), [], generations)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_sampling_follows_the_model_and_the_seed_alone(planted):
     library, options = library_of(planted, "a"), (("do_sample", True), ("temperature", 0.7), ("top_k", 0))
     generations = [Generate((5, 6, 7), 1, (), options, seed) for seed in range(3000)]
@@ -145,6 +152,7 @@ def candidates(library):
     ],
     ids=["resident", "partly streamed", "streamed", "layer by layer", "one by one", "spread"],
 )
+@pytest.mark.usefixtures("each_device")
 def test_every_memory_plan_scores_the_model_that_would_be_written(planted, plan):
     library, (likelihoods, generations) = library_of(planted, "base", "a", "b"), requests(5)
     generations = generations if plan.get("live", True) else []
@@ -161,7 +169,7 @@ def test_a_streamed_layer_is_read_once_for_the_population(planted, monkeypatch):
     library = library_of(planted, "base", "a", "b")
     engine, reads = engine_of(library, live=0, resident=0), []
     from_host = engine.store._from_host
-    monkeypatch.setattr(engine.store, "_from_host", lambda term, stays: reads.append(term) or from_host(term, stays))
+    monkeypatch.setattr(engine.store, "_from_host", lambda term, *rest: reads.append(term) or from_host(term, *rest))
     list(engine.answer([library.resolve(step) for step in candidates(library)[:3]], Batch(requests()[0], [])))
     in_layers = [term for term in reads if "layers" in term.name]
     assert len(in_layers) == len(set(in_layers)) == 3 * 3 * 9
@@ -191,6 +199,7 @@ def test_running_out_of_memory_means_a_smaller_batch(planted, monkeypatch):
     assert engine.plan.logit_rows == 32
 
 
+@pytest.mark.usefixtures("each_device")
 def test_nan_is_reported_and_does_not_reach_the_next_candidate(planted):
     broken = tiny.load(planted / "a")
     broken.model.layers[1].self_attn.k_proj.weight.fill_(torch.nan)
@@ -205,6 +214,7 @@ def test_nan_is_reported_and_does_not_reach_the_next_candidate(planted):
     "plan", [{}, {"live": 0, "cache": 0, "resident": 0, "logit_rows": 16}], ids=["resident", "streamed"]
 )
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.usefixtures("each_device")
 def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, family, plan):
     base = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "base"))
     tuned = [
@@ -227,4 +237,5 @@ def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, famil
     value.backward()
     assert gradient.value == pytest.approx(value.item(), rel=1e-4)
     np.testing.assert_allclose(sum(gradient.weights.values()), weights.grad, rtol=2e-3)
+    assert set(take_fallbacks()) <= ({WITHOUT_GRAPHS} if family == "mixtral" else set())
     assert gradient.scales[2] == pytest.approx(scale.grad.item(), rel=2e-3, abs=1e-3)

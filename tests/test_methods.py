@@ -5,17 +5,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import DEVICE
 
 from evomerge.checkpoint.tensors import Stored
 from evomerge.merge import builder, kernels, statistics
 from evomerge.merge.blending import mask_key
+from evomerge.merge.devices import choose_device
 from evomerge.merge.methods import METHODS
 from evomerge.merge.terms import Blended
 
 
 class InMemory(builder.Builder):
-    def __init__(self, arrays, dtype=torch.float32, device=DEVICE):
+    def __init__(self, arrays, dtype=torch.float32, device=None):
+        device = device or choose_device(None)
         super().__init__(device, dtype)
         self.tensors = {
             Stored("", str(index), array.shape, dtype): torch.tensor(array, dtype=dtype, device=device)
@@ -91,6 +92,7 @@ def test_masks_have_their_density_and_are_nested_and_independent():
         assert abs(np.corrcoef(mask, other)[0, 1]) < 0.008
 
 
+@pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize(
     ("method", "normalize"), [("dare_ties", False), ("ties", True), ("task_arithmetic", False), ("della", True)]
 )
@@ -99,7 +101,7 @@ def test_compiled_in_pieces_and_on_any_device_gives_the_same_bits(method, normal
     settings = method, [0.713, 0.391, 1.27], [0.6, 0.35, 0.9], normalize
     monkeypatch.setitem(kernels.PIECE, "cpu", 7001)
     expected = InMemory(arrays, device=torch.device("cpu")).merge(*settings)
-    monkeypatch.setitem(kernels.WORTH_COMPILING, DEVICE.type, 0)
+    monkeypatch.setitem(kernels.WORTH_COMPILING, choose_device(None).type, 0)
     assert torch.equal(InMemory(arrays).merge(*settings), expected)
     assert "Running uncompiled" not in caplog.text
 
@@ -111,7 +113,7 @@ def test_runs_uncompiled_when_compiling_fails(monkeypatch):
     arrays, compile_ = np.random.default_rng(0).normal(size=(3, 70_000)), torch.compile
     expected = InMemory(arrays).merge("dare_linear", [1, 2], [0.5, 0.5])
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=no_compiler))
-    monkeypatch.setitem(kernels.WORTH_COMPILING, DEVICE.type, 0)
+    monkeypatch.setitem(kernels.WORTH_COMPILING, choose_device(None).type, 0)
     assert torch.equal(InMemory(arrays).merge("dare_linear", [1, 2], [0.5, 0.5]), expected)
 
 

@@ -33,8 +33,8 @@ STAGES = [
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(sharing, "LEAST_TOKENS", {"cpu": 20, "cuda": 20})
-    monkeypatch.setattr(sharing, "LEAST_SEQUENCES", {"cpu": 2, "cuda": 2})
+    monkeypatch.setattr(sharing, "LEAST_TOKENS", 20)
+    monkeypatch.setattr(sharing, "LEAST_SEQUENCES", 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
@@ -131,10 +131,11 @@ def test_a_round_keeps_eight_devices_busy(models):
     assert models / 8 / (whole + -(-left * pieces // 8) / pieces) >= 0.85
 
 
+@pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize("models", [1, 9, 12])
 def test_pieces_hold_every_request_once_and_answer_alike_together_or_apart(planted, models):
     library, (likelihoods, generations) = library_of(planted, "a", dtype="bfloat16"), requests(12)
-    engine = engine_of(library)
+    engine = engine_of(library, pass_tokens=64)
     shares = sharing.Shares(models, likelihoods, generations, engine.plan)
     pieces = shares.batch.pieces()
     assert len(pieces) > 1 and all(first <= second for first, second in pairwise(shares.batch.cuts))

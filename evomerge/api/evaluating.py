@@ -12,7 +12,7 @@ from evomerge.api.preparing import answer_lengths, task_loader
 from evomerge.checkpoint.location import Location, matching
 from evomerge.engine.engine import start_engine
 from evomerge.engine.journal import Journal
-from evomerge.engine.memory import plan_memory
+from evomerge.engine.memory import Workload, plan_memory
 from evomerge.errors import InputError
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.marks import Sample
@@ -52,7 +52,7 @@ def _open(model: str, recipe: Recipe) -> Library:
 def _score(library: Library, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
     tokenizer = library.template.tokenizer()
     tasks = task_loader(recipe, library, tokenizer, options, datetime.now()).load(recipe.fitness)
-    plan = plan_memory(library, choose_device(options.device), options.max_memory, answer_lengths(tasks))
+    plan = plan_memory(library, choose_device(options.device), options.max_memory, Workload(answer_lengths(tasks)))
     engine = start_engine(library, tokenizer, plan, is_limited=bool(options.max_memory), may_compile=False)
     engine.prefer([])  # each tensor is needed only once
     samples = [Sample(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]

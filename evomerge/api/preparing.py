@@ -11,14 +11,16 @@ from evomerge.checkpoint.layer_config import stock_config
 from evomerge.checkpoint.opening import open_sources
 from evomerge.checkpoint.output import Output
 from evomerge.checkpoint.source import Source
+from evomerge.engine.memory import Workload
 from evomerge.engine.requests import Generate
 from evomerge.errors import Faults, blaming
 from evomerge.evolve.documents import divide
-from evomerge.evolve.pipeline import Agenda, check_stages
+from evomerge.evolve.pipeline import Agenda, check_stages, deepest_models
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.loading import TaskLoader
 from evomerge.fitness.task import Task
 from evomerge.merge.library import Library
+from evomerge.merge.methods import METHODS
 from evomerge.recipe.recipe import Recipe
 
 _DOCUMENTS_MEASURED = 512
@@ -30,6 +32,15 @@ class Prepared:
     tokenizer: Any
     agenda: Agenda
     now: datetime
+
+    def workload(self) -> Workload:
+        """Returns what the most demanding stage asks of the memory."""
+        stages, depths = self.agenda.stages, deepest_models(self.library, self.agenda)
+        # An aligned path takes each depth from one input, and so is no larger than one model.
+        stacked = [stage for stage in stages if stage.order == "stacked"]
+        layers = [min(depths[stage.name], sum(depths[name] for name in stage.models or [])) for stage in stacked]
+        statistics = max(METHODS[stage.method].statistic_bytes * len(stage.models or []) for stage in stages)
+        return Workload(answer_lengths(self.agenda.every_task), max(layers, default=0), statistics)
 
 
 def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Prepared:

@@ -20,8 +20,7 @@ from evomerge.engine.engine import Engine
 from evomerge.engine.journal import Journal
 from evomerge.evolve.forecast import Forecast
 from evomerge.evolve.history import to_json
-from evomerge.evolve.orders import Aligned, Stacked
-from evomerge.evolve.pipeline import Agenda, planned_work, run_search
+from evomerge.evolve.pipeline import Agenda, deepest_models, planned_work, run_search
 from evomerge.evolve.run_folder import RunFolder
 from evomerge.evolve.workbench import Progress, Workbench
 from evomerge.fitness.evaluator import Evaluator
@@ -77,16 +76,8 @@ def search(
 
 
 def disk_needed(library: Library, agenda: Agenda) -> int:
-    """For the deepest result that the stages allow."""
-    depths = {name: len(model.layers) for name, model in library.models.items()}
-    for stage in agenda.stages:
-        inputs = [depths[name] for name in stage.models or []]
-        depths[stage.name] = max(inputs)
-        if stage.space == "data_flow":
-            is_stacked, most = stage.order == "stacked", stage.max_layers
-            order = Stacked(inputs, stage.repeats, most) if is_stacked else Aligned(inputs, 0, most)
-            depths[stage.name] = max(*inputs, order.longest)
-    return bytes_needed(library, depths[agenda.stages[-1].name])
+    """Returns the bytes of the deepest result that the stages allow."""
+    return bytes_needed(library, deepest_models(library, agenda)[agenda.stages[-1].name])
 
 
 def _pins(prepared: Prepared) -> dict[str, Any]:

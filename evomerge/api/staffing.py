@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from evomerge.api.options import Options
-from evomerge.api.preparing import Prepared, answer_lengths
+from evomerge.api.preparing import Prepared
 from evomerge.engine.crew import Crew
 from evomerge.engine.engine import start_engine
 from evomerge.engine.memory import MemoryPlan, plan_memory
@@ -36,8 +36,7 @@ def check_options(options: Options) -> None:
 
 
 def local_plan(prepared: Prepared, options: Options) -> MemoryPlan:
-    lengths = answer_lengths(prepared.agenda.every_task)
-    return plan_memory(prepared.library, choose_device(options.device), options.max_memory, lengths)
+    return plan_memory(prepared.library, choose_device(options.device), options.max_memory, prepared.workload())
 
 
 def local_workers(plan: MemoryPlan, options: Options) -> int:
@@ -72,6 +71,6 @@ def staffed(prepared: Prepared, options: Options) -> Iterator[Crew]:
         from evomerge.workers.crew import hired  # it imports Ray, which is optional
 
         log.info("Starting %d workers on %s, with %d threads each.", seats.workers, seats.device, seats.threads)
-        with hired(prepared.library, seats, options.max_memory, answer_lengths(prepared.agenda.every_task)) as crew:
+        with hired(prepared.library, seats, options.max_memory, prepared.workload()) as crew:
             log.info("%s", crew.plan.describe())
             yield crew

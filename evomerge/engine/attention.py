@@ -1,24 +1,29 @@
 """The one attention function that stock layers call. What it attends to is set by whoever runs the layer."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from importlib.util import find_spec
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from evomerge.engine.packing import BLOCK, KEY_STEP, View
+from evomerge.engine.attention_gathered import attend_gathered
+from evomerge.engine.packing import BLOCK, Tree, View
+from evomerge.fallback import announce_fallback
+from evomerge.merge.devices import upload
 
 IMPLEMENTATION = "evomerge"
-_LONG_LIST = 256
-_HAS_TRITON = find_spec("triton") is not None
+_KERNEL_TOLERANCE = 0.05  # on values of about 1: rounding to bfloat16 stays well below it, and a wrong kernel does not
 
 
 class Attention(NamedTuple):
     view: View
     memory: Tensor | None  # keys and values, [2, rows, heads, width]; None if the tokens see only one another
     rows: slice | Tensor  # where these tokens' own keys and values go
+    may_use_kernel: bool = True
 
 
 # A context variable, because not every family's layers pass extra arguments on to their attention.
@@ -27,15 +32,15 @@ current_attention = ContextVar[Attention]("current_attention")
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
     """Tensors are [tokens, heads, width]. A window or soft cap of 0 means none."""
-    view, memory, rows = current_attention.get()
+    view, memory, rows, may_use_kernel = current_attention.get()
+    attend: Callable[..., Tensor] = attend_gathered
     if memory is not None:
         memory[0, rows], memory[1, rows] = key, value
         key, value = memory
-    if query.is_cuda and _HAS_TRITON and memory is not None:
-        from evomerge.engine.attention_kernel import attend_in_place
-
-        return attend_in_place(view, query, key, value, scale, window, softcap)
-    return _attend_gathered(view, query, key, value, scale, window, softcap)
+        if query.is_cuda and may_use_kernel:
+            shape = query.shape[1], *key.shape[1:]
+            attend = _gpu_attention(query.device, query.dtype, shape, view.ends is not None, window, softcap)
+    return attend(view, query, key, value, scale, window, softcap)
 
 
 # Opaque to the compiler, so that one compiled layer serves scoring, prefill and decoding, at any depth of any path.
@@ -61,62 +66,36 @@ def _stock_interface(
 AttentionInterface.register(IMPLEMENTATION, _stock_interface)
 
 
-def _attend_gathered(
-    view: View, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
-) -> Tensor:
-    if window not in view.gathered:
-        view.gathered[window] = _parts(view, window, query.dtype)
-    queries = query.split([len(rows) * len(query) // len(view.rows) for rows, _ in view.gathered[window]])
-    outputs = [
-        _attend_part(rows, mask, part, key, value, scale, softcap)
-        for (rows, mask), part in zip(view.gathered[window], queries, strict=True)
-    ]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+@cache
+def _gpu_attention(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int], is_tree: bool, window: int, softcap: float
+) -> Callable[..., Tensor]:
+    """Returns the Triton kernel if it runs on this card and is right on a trial, and else the gathered attention.
 
-
-def _parts(view: View, window: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
-    """Rows and masks for runs of blocks. On a CPU, each run of long lists is cut to what it needs."""
-    blocks, seen = view.rows.shape
-    # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
-    rows = view.rows.where(torch.arange(seen, device=view.rows.device) < view.counts[:, None], 0)
-    hidden = ~_visible(view, window)[:, None]
-    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-    if rows.is_cuda or seen <= _LONG_LIST:
-        return [(rows, mask)]
-    step = 2 if view.ends is not None else 32
-    runs = [slice(start, start + step) for start in range(0, blocks, step)]
-    needs = [(run, -(-int(view.counts[run].max()) // KEY_STEP) * KEY_STEP) for run in runs]
-    return [(rows[run, :need].contiguous(), mask[run, ..., :need].contiguous()) for run, need in needs]
-
-
-def _attend_part(
-    rows: Tensor, mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float
-) -> Tensor:
-    blocks, (_, key_heads, width) = len(rows), key.shape
-    key, value = (t.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for t in (key, value))
-    # While decoding, the heads that share keys stand in for a block's tokens, so each key is read once.
-    decoding = len(query) == blocks
-    heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
-    if softcap or (query.is_cuda and query.requires_grad):  # a GPU's fused backward pass does not repeat exactly
-        key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
-        scores = (heads @ key.mT).float() * scale
-        scores = (scores / softcap).tanh() * softcap if softcap else scores
-        output = (scores + mask).softmax(-1).to(value.dtype) @ value
+    `shape` is the number of heads, the number of key heads, and their width.
+    """
+    (heads, key_heads, width), rng = shape, np.random.default_rng(0)
+    if is_tree:
+        (chunk,) = Tree([(0,) * 80, (0,) * 9 + (1,) * 30]).chunks(2 * BLOCK, device)
+        view, tokens = chunk.view, len(chunk.tokens)
     else:
-        output = torch.nn.functional.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
-    return (output if decoding else output.transpose(1, 2)).reshape(query.shape).contiguous()
+        rows, counts = rng.integers(2 * BLOCK, size=(2, 80), dtype=np.int32), np.array([80, 3], np.int32)
+        view, tokens = View(upload(rows, device), upload(counts, device)), 2
+    query, key, value = (
+        upload(rng.standard_normal((*size, width), np.float32), device).to(dtype)
+        for size in ((tokens, heads), (2 * BLOCK, key_heads), (2 * BLOCK, key_heads))
+    )
+    trial = view, query, key, value, width**-0.5, window, softcap
+    try:
+        from evomerge.engine import attention_kernel
 
-
-def _visible(view: View, window: int) -> Tensor:
-    """[blocks, queries, keys]."""
-    blocks, seen = view.rows.shape
-    slots, counts = torch.arange(seen, device=view.rows.device), view.counts[:, None, None]
-    visible = slots < counts
-    if view.ends is None or view.positions is None:
-        distance = counts - 1 - slots
-    else:
-        keys = view.rows[:, None]
-        queries = torch.arange(view.first, view.first + blocks * BLOCK, device=keys.device).view(blocks, BLOCK, 1)
-        visible = visible & (keys <= queries) & (queries < view.ends[keys])
-        distance = view.positions[queries] - view.positions[keys] if window else visible
-    return visible & (distance < window) if window else visible
+        kernel = partial(attention_kernel.attend_in_place, attention_kernel.largest_tiles_that_fit(*trial))
+        if torch.allclose(kernel(*trial), attend_gathered(*trial), rtol=_KERNEL_TOLERANCE, atol=_KERNEL_TOLERANCE):
+            return kernel
+        cause: BaseException | str = "its results are wrong on this card"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton may be missing, or lack a C compiler, or not know the card
+        cause = error
+    announce_fallback("Computing attention without the Triton kernel, which is slower", cause)
+    return attend_gathered

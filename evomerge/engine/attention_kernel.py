@@ -1,6 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
 """Attention on a GPU: a Triton kernel that reads the listed keys where they lie, with no copy and no mask in memory."""
 
+from contextlib import suppress
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,40 +12,70 @@ from torch import Tensor
 from evomerge.engine.packing import BLOCK, View
 
 
-def attend_in_place(
+class Tiles(NamedTuple):
+    """How many queries and keys a program works on at once, and how many tiles of keys it loads ahead."""
+
+    queries: int
+    keys: int
+    stages: int
+
+
+def tilings(row_bytes: int) -> list[Tiles]:
+    """Returns the tiles to try, from the quickest to those that need the least shared memory."""
+    if row_bytes <= 256:
+        return [Tiles(BLOCK, 64, 3), Tiles(BLOCK, 32, 2), Tiles(16, 16, 1)]
+    return [Tiles(BLOCK if row_bytes <= 512 else 32, 16, 3), Tiles(16, 16, 1)]
+
+
+def largest_tiles_that_fit(
     view: View, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+) -> Tiles:
+    """Launches the kernel with ever smaller tiles, because only the compiler knows what shared memory each needs."""
+    arguments = view, query, key, value, scale, window, softcap
+    *larger, smallest = tilings(_padded(query.shape[2]) * query.dtype.itemsize)
+    for tiles in larger:
+        with suppress(triton.OutOfResources):
+            attend_in_place(tiles, *arguments)
+            return tiles
+    return smallest
+
+
+def attend_in_place(
+    tiles: Tiles, view: View, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
 ) -> Tensor:
+    """Launches the kernel. Tensors are [tokens, heads, width]."""
     output = torch.empty_like(query)
-    _, heads, width = query.shape
+    tokens, heads, width = query.shape
     key_heads, tree = key.shape[1], view.ends is not None
-    padded_width = max(16, triton.next_power_of_2(width))
-    # A program takes a block of tokens for one head or, while decoding, one token for all heads that share keys.
-    _attend[(heads if tree else key_heads) * len(view.rows),](
+    # A program takes a tile of tokens for one head or, while decoding, one token for all heads that share keys.
+    _attend[heads * tokens // tiles.queries if tree else key_heads * tokens,](
         query, key, value, output, view.rows, view.counts, view.ends, view.positions,
         view.rows.stride(0), view.first, scale,
         TREE=tree, WINDOW=window, SOFTCAP=softcap, HEADS=heads, KEY_HEADS=key_heads, WIDTH=width,
-        PADDED_WIDTH=padded_width,
-        QUERIES=BLOCK if tree else max(16, triton.next_power_of_2(heads // key_heads)),
-        KEYS=64 if padded_width * query.dtype.itemsize <= 256 else 16,
-        num_warps=4, num_stages=3,
+        PADDED_WIDTH=_padded(width), BLOCK=BLOCK, QUERIES=tiles.queries if tree else _padded(heads // key_heads),
+        KEYS=tiles.keys, num_warps=4, num_stages=tiles.stages,
     )  # fmt: skip
     return output
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit(do_not_specialize=["rows_stride", "first"])
 def _attend(
     query, key, value, output, rows, counts, ends, positions, rows_stride, first, scale,
     TREE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     group: tl.constexpr = HEADS // KEY_HEADS
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED_WIDTH)
     in_width = (columns < WIDTH)[None, :]
     if TREE:
-        block, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-        key_head = head // group
-        nodes = first + block * QUERIES + lanes
-        query_rows, is_query = (block * QUERIES + lanes) * HEADS + head, lanes >= 0
+        tile, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+        block, key_head = tile * QUERIES // BLOCK, head // group
+        nodes = first + tile * QUERIES + lanes
+        query_rows, is_query = (tile * QUERIES + lanes) * HEADS + head, lanes >= 0
     else:
         block, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
         query_rows, is_query = block * HEADS + key_head * group + lanes, lanes < group

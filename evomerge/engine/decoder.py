@@ -16,7 +16,7 @@ from evomerge.checkpoint.tensors import Key, Naming
 from evomerge.engine.attention import IMPLEMENTATION, Attention, current_attention
 from evomerge.engine.parameter_names import ParameterNames
 from evomerge.errors import InputError
-from evomerge.merge.compiling import Compiled
+from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.terms import Layer, Term, Terms
 
 Fetch = Callable[[Term], Tensor]
@@ -32,17 +32,24 @@ class BoundLayer(NamedTuple):
 
 class Decoder:
     def __init__(
-        self, config: dict[str, Any], naming: Naming, device: torch.device, dtype: torch.dtype, compiled: bool = False
+        self,
+        config: dict[str, Any],
+        naming: Naming,
+        device: torch.device,
+        dtype: torch.dtype,
+        compiled: bool = False,
+        may_use_kernel: bool = True,
     ) -> None:
         with init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(
                 stock_config(config), dtype=dtype, attn_implementation=IMPLEMENTATION
             )
         model.tie_weights()
+        model.config.pad_token_id = None  # or GPT-2 looks for padding to warn of, which waits for the GPU
         for module in model.eval().modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self._may_use_kernel = device, dtype, may_use_kernel
         self.key_shape = key_shape(model.config)
         self.width = int(model.config.hidden_size)
         self._model, self._naming, self._names = model, naming, ParameterNames(model)
@@ -96,7 +103,7 @@ class Decoder:
     def run_layer(self, layer: BoundLayer, hidden: Tensor, calls: Calls, attention: Attention) -> Tensor:
         if isinstance(layer.scale, Tensor) or layer.scale != 1:
             hidden = hidden * layer.scale
-        token = current_attention.set(attention)
+        token = current_attention.set(attention._replace(may_use_kernel=self._may_use_kernel))
         try:
             runner = self._layers[layer.module]
             return functional_call(runner, layer.parameters, (hidden, *calls[layer.module]), tie_weights=False)
@@ -150,7 +157,7 @@ class _Gap(nn.Module):
 
 
 class _Runner(nn.Module):
-    def __init__(self, layer: nn.Module, compiled: Compiled | None) -> None:
+    def __init__(self, layer: nn.Module, compiled: Compiled[Tensor] | None) -> None:
         super().__init__()
         self.layer, self.compiled = layer, compiled
 
@@ -160,8 +167,9 @@ class _Runner(nn.Module):
         for tensor in tree_leaves((hidden, args, kwargs)):
             if isinstance(tensor, Tensor) and tensor.shape[:2] == hidden.shape[:2]:
                 torch._dynamo.maybe_mark_dynamic(tensor, 1)
-        return self.compiled(self.layer, hidden, args, kwargs)
+        return self.compiled(self.layer, hidden, args, kwargs, fallback=lambda: self.layer(hidden, *args, **kwargs))
 
 
 def _call_compiled(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    require_compiled()
     return layer(hidden, *args, **kwargs)

@@ -4,28 +4,35 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, reduce
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial, reduce
 from itertools import chain
 from typing import Any
 
 import torch
 
+from evomerge.checkpoint.layer_config import stock_config
 from evomerge.engine import stock
 from evomerge.engine.choosing import unsupported_options
 from evomerge.engine.crew import Differentiate, Order
+from evomerge.engine.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.decoder import Decoder
 from evomerge.engine.generator import Generator
 from evomerge.engine.gradient import Differentiator, Gradient, Objective
 from evomerge.engine.live import LiveWeights, Weights
 from evomerge.engine.memory import MemoryPlan
+from evomerge.engine.packing import BLOCK
 from evomerge.engine.requests import Answers, Batch, Completion, Likelihood
 from evomerge.engine.scoring import Scorer
-from evomerge.engine.selfcheck import find_fault
+from evomerge.engine.selfcheck import find_fault, layers_of_each_kind
 from evomerge.engine.stopping import Stopper
 from evomerge.engine.store import Store
 from evomerge.engine.vision import Looking
 from evomerge.errors import InputError
-from evomerge.merge.devices import enforce_limit
+from evomerge.fallback import announce_fallback
+from evomerge.merge.devices import Timestamp, enforce_limit
 from evomerge.merge.kernels import WORTH_COMPILING
 from evomerge.merge.library import Library
 from evomerge.merge.terms import Model
@@ -55,16 +62,17 @@ class Engine:
         self._stoppers: dict[str | None, Stopper] = {None: Stopper(tokenizer, library.template.generation_config)}
         self._stopper = self._stoppers[None]
         self._scorer = lru_cache(_PACKS_KEPT)(lambda pieces: Scorer(pieces, self.plan))
-        self._retries = 0
-        with torch.no_grad():
-            fault = "one candidate does not fit the device" if plan.spread else find_fault(library, plan, self._stopper)
+        self._retries, self._has_run_out = 0, False
+        fault, use_graphs = _check_model(library, plan, self._stopper)
         self.is_fast = fault is None
         if fault:
             log.warning("This model runs on the slower stock path, with no warm start: %s.", fault)
-        else:
-            decoder = Decoder(library.config, library.template.naming, plan.device, plan.dtype, compiled)
-            self._piecemeal, self._live = Weights(decoder, self.store), LiveWeights(decoder, self.store)
-            self._generator = Generator(self._live, self._stopper)
+            return
+        decoder = Decoder(library.config, library.template.naming, plan.device, plan.dtype, compiled)
+        self._piecemeal, self._live = Weights(decoder, self.store), LiveWeights(decoder, self.store)
+        self._generator = Generator(self._live, self._stopper, use_graphs)
+        if compiled and plan.device.type == "cuda":
+            self._compile_while_loading(decoder)
 
     @property
     def plan(self) -> MemoryPlan:
@@ -78,14 +86,16 @@ class Engine:
 
     def answer(self, models: Sequence[Model], batch: Batch) -> Iterator[Answers]:
         """Each model's answers in turn. While the caller works on one, the device is busy with the next."""
-        done = 0
+        done, failed_at = 0, None
         while done < len(models):
             try:
                 for answers in self._answer(models[done:], batch):
                     done += 1
                     yield answers
             except torch.OutOfMemoryError:
-                self._tighten()
+                if failed_at == done:  # freeing what was cached has not helped
+                    self._tighten()
+                failed_at = done
             if done < len(models):
                 self._free_memory()
 
@@ -97,14 +107,36 @@ class Engine:
         def gradient(model: Model, requests: Sequence[Likelihood], objective: Objective) -> Gradient:
             self._release()
             while True:
-                spare = 0 if self._retries else self.plan.live + self.plan.cache + self.store.unused_bytes
+                spare = 0 if self._has_run_out else self.plan.live + self.plan.cache + self.store.unused_bytes
                 try:
                     return differentiate(model, requests, objective, spare)
                 except torch.OutOfMemoryError:
-                    self._tighten()
+                    if self._has_run_out:
+                        self._tighten()
+                    self._has_run_out = True
                 self._free_memory()
 
         return gradient
+
+    @torch.no_grad()
+    def _compile_while_loading(self, decoder: Decoder) -> None:
+        """Compiles each kind of layer while another thread uploads the sources, as each takes many seconds."""
+        plan, vocabulary = self.plan, stock_config(self.library.config).vocab_size
+        weights = Weights(decoder, Store(replace(plan, resident=0, host=0), self.library.dtype))
+        # A whole chunk, because kernels are tuned for the first size that they see.
+        requests = [Likelihood((n % vocabulary,) * (BLOCK + 1), 1) for n in range(plan.chunk_tokens // BLOCK)]
+        with (
+            suppress(torch.OutOfMemoryError),  # the first candidate will meet it again, and recover
+            ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(plan.device,)) as thread,
+        ):
+            loading = thread.submit(self.store.preload)
+            Scorer([requests], plan).launch(weights, [layers_of_each_kind(self.library)])
+            loading.result()
+
+    def _load(self, model: Model) -> None:
+        cache = self.plan.cache_beside(model.distinct_size * self.plan.dtype.itemsize)
+        self._generator.resize_cache(cache)
+        self._live.load(model, spare_bytes=self.plan.cache - cache)
 
     def _answer(self, models: Sequence[Model], batch: Batch) -> Iterator[Answers]:
         options = {request.options for request in batch.generations}
@@ -126,27 +158,33 @@ class Engine:
 
     @torch.no_grad()
     def _one_by_one(self, models: Sequence[Model], scorer: Scorer, batch: Batch) -> Iterator[Answers]:
-        previous = None
+        """Queues each model's work before it waits for the answers of the one before, so that a GPU never idles."""
+
+        def collect(launched: Any, texts: list[Completion | None], *times: Timestamp) -> Answers:
+            began, merging, merged, ended = times
+            seconds = ended.seconds_since(began), merged.seconds_since(merging)
+            return Answers(*scorer.collect(launched, 0), texts, *seconds)
+
+        previous, began = None, Timestamp(self.plan.device)
         for model in models:
-            began = time.perf_counter()
-            stopwatch = _Stopwatch(self.plan.device)
-            self._live.load(model)
-            stopwatch.stop()
-            launched = scorer.launch(self._live, [model])
-            texts = self._begin_writing(model, batch)
+            merging = Timestamp(self.plan.device)
+            self._load(model)
+            merged = Timestamp(self.plan.device)
+            launched, finish_writing = scorer.launch(self._live, [model]), self._begin_writing(model, batch)
             if previous:
-                yield previous
-            previous = Answers(*scorer.collect(launched, 0), texts(), time.perf_counter() - began, stopwatch.seconds())
+                yield previous()
+            texts, ended = finish_writing(), Timestamp(self.plan.device)
+            previous, began = partial(collect, launched, texts, began, merging, merged, ended), ended
         if previous:
-            yield previous
+            yield previous()
 
     @torch.no_grad()
     def _together(self, models: Sequence[Model], scorer: Scorer, batch: Batch) -> Iterator[Answers]:
         """Layer by layer across the models: each layer is fetched once, and paths that begin alike share that work."""
         each = scorer.largest_pass * self._live.decoder.width * self.plan.dtype.itemsize
         size = max(1, self.plan.states // each - 1) if each else 1
-        self._live.release()
         for start in range(0, len(models), size):
+            self._live.release()
             group, began = models[start : start + size], time.perf_counter()
             launched = scorer.launch(self._piecemeal, group)
             scores = [scorer.collect(launched, index) for index in range(len(group))]
@@ -154,7 +192,7 @@ class Engine:
             for model, scored in zip(group, scores, strict=True):
                 began = time.perf_counter()
                 if batch.generations:
-                    self._live.load(model)
+                    self._load(model)
                 texts = self._begin_writing(model, batch)()
                 yield Answers(*scored, texts, share + time.perf_counter() - began)
 
@@ -183,7 +221,7 @@ class Engine:
             self._live.release()
 
     def _tighten(self) -> None:
-        self._retries += 1
+        self._retries, self._has_run_out = self._retries + 1, True
         if self._retries > _MEMORY_RETRIES:
             raise InputError(f"{self.plan.device} ran out of memory even with the smallest batches")
         log.warning("Out of memory; trying again with smaller batches.")
@@ -196,23 +234,13 @@ class Engine:
         torch.cuda.empty_cache()
 
 
-class _Stopwatch:
-    """Times queued work without waiting for it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._start = self._now()
-
-    def stop(self) -> None:
-        self._stop = self._now()
-
-    def seconds(self) -> float:
-        if not self._on_gpu:
-            return float(self._stop - self._start)
-        self._stop.synchronize()
-        return float(self._start.elapsed_time(self._stop)) / 1000
-
-    def _now(self) -> Any:
-        if self._on_gpu:
-            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-        return time.perf_counter()
+@torch.no_grad()
+def _check_model(library: Library, plan: MemoryPlan, stopper: Stopper) -> tuple[str | None, bool]:
+    """Returns why the model cannot run on the fast path, if it cannot, and whether it may use CUDA graphs."""
+    if plan.spread:
+        return "one candidate does not fit the device", False
+    fault = find_fault(library, plan, stopper)
+    if fault and plan.cache and plan.device.type == "cuda" and not find_fault(library, plan, stopper, use_graphs=False):
+        announce_fallback(WITHOUT_GRAPHS, f"with them, {fault}")
+        return None, False
+    return fault, True

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class Generation:
         self._sequences = [_Sequence(request) for request in requests]
         self._waiting = deque(sorted(self._sequences, key=lambda sequence: sequence.request.prompt))
         self._running: list[_Sequence] = []
-        layers = [weights.layer(layer) for layer in model.layers]
+        layers = [weights.layer(each) if weights.holds(each) else partial(weights.layer, each) for each in model.layers]
         stepper.use(Bound(weights.entry(model.ends), layers, weights.exit(model.ends), cache.memory, chooser))
         self._admit()
 

@@ -1,7 +1,8 @@
 """The memory plan: what lives where, decided from headers before anything loads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -14,7 +15,7 @@ from evomerge.engine.decoder import key_shape
 from evomerge.engine.packing import BLOCK
 from evomerge.errors import InputError
 from evomerge.merge.library import Library
-from evomerge.merge.terms import Term, entries
+from evomerge.merge.terms import Model, Term, entries
 
 GPU_CONTEXT_BYTES = 700 << 20
 # Larger batches gain nothing: on a GPU it is saturated, and on a CPU they fall out of its caches.
@@ -25,6 +26,14 @@ MOST_SEQUENCES = {"cpu": 256, "cuda": 512}
 LEAST_CACHE_SHARE = 1 / 32  # of the memory: below it, generating takes too long to be of use
 
 
+class Workload(NamedTuple):
+    """What a run will ask of the engine, as far as that takes memory."""
+
+    answer_lengths: Sequence[int] = ()  # the most tokens, prompt included, of one candidate's generation requests
+    path_layers: int = 0  # the most distinct layers that a data-flow candidate can have
+    statistic_bytes: float = 0  # that a merge method's statistics take for each parameter of the model
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     """Sizes are in bytes."""
@@ -33,12 +42,14 @@ class MemoryPlan:
     dtype: torch.dtype  # of the arithmetic
     total: int
     live: int  # one whole candidate; 0 if candidates are merged and scored a layer at a time
+    largest_path: int  # the distinct layers of a data-flow candidate; it borrows what `live` lacks
     cache: int
     states: int  # hidden states of the candidates that are scored together
     working: int
     in_transit: int  # streamed tensors on their way
-    resident: int  # for sources and earlier winners
-    sources: int
+    resident: int  # for sources, their statistics and earlier winners
+    sources: int  # with their statistics
+    host: int  # for what is not resident, in this worker
     expand_adapters: bool
     spread: bool  # generation is needed, and one candidate does not fit the device
     chunk_tokens: int
@@ -49,6 +60,11 @@ class MemoryPlan:
     @property
     def streamed(self) -> int:
         return max(0, self.sources - self.resident)
+
+    def cache_beside(self, weights: int) -> int:
+        """Returns the KV cache's size beside a candidate of so many bytes, which it makes room for if it can."""
+        left = self.live + self.cache + self.resident - weights
+        return min(self.cache, left) if weights > self.live and left >= self.total * LEAST_CACHE_SHARE else self.cache
 
     def tightened(self) -> "MemoryPlan":
         """The plan to try after running out of memory."""
@@ -74,16 +90,24 @@ class MemoryPlan:
         if self.cache:
             parts.append(f"generation cache {_size(self.cache)}")
         parts.append(f"working space {_size(self.working + self.states + self.in_transit)}")
-        return f"Memory on {self.device} ({_size(self.total)}): {', '.join(parts)}."
+        summary = f"Memory on {self.device} ({_size(self.total)}): {', '.join(parts)}."
+        room = self.live + self.resident + self.cache - self.cache_beside(self.largest_path)
+        if self.cache and self.largest_path > room:
+            return (
+                f"{summary} A path may have {_size(self.largest_path)} of layers, and {_size(room)} fit. "
+                "The rest is then streamed for every token, which is slow; `max_layers` limits it."
+            )
+        return summary
 
 
-def plan_memory(library: Library, device: torch.device, limit: int | None, answer_lengths: list[int]) -> MemoryPlan:
-    """`answer_lengths` are the most tokens, prompt included, of the generation requests of one candidate."""
+def plan_memory(library: Library, device: torch.device, limit: int | None, workload: Workload) -> MemoryPlan:
+    """Divides the device's memory, and half of the host's free memory, for one worker."""
     total, dtype = _usable_bytes(device, limit), _arithmetic_dtype(library.dtype, device)
     config, model = stock_config(library.config), max(library.models.values(), key=lambda model: model.size)
     terms = {term for source in library.models.values() for _, term in source.items()}
     sources = sum(entries(leaf) * leaf.dtype.itemsize for leaf in {leaf for term in terms for leaf in leaves(term)})
     sources += sum(entries(term) * library.dtype.itemsize for term in terms if isinstance(term, Rows))
+    sources += int(workload.statistic_bytes * model.size)
     expansions = sum(entries(term) * library.dtype.itemsize for term in terms if isinstance(term, Adapted))
 
     heads, width = key_shape(config)
@@ -98,7 +122,10 @@ def plan_memory(library: Library, device: torch.device, limit: int | None, answe
     states = 2 * pass_tokens * state_bytes
 
     live = model.size * dtype.itemsize
-    in_flight = sorted(answer_lengths, reverse=True)[: MOST_SEQUENCES[device.type]]
+    largest_path = Model(model.ends, model.layers[:1] * workload.path_layers).size * dtype.itemsize
+    in_flight = sorted(workload.answer_lengths, reverse=True)[: MOST_SEQUENCES[device.type]]
+    if device.type == "cuda":  # the graphs of the decoding step have memory of their own
+        working += len(in_flight) * (activation_bytes + config.vocab_size * 10)
     cache = (sum(in_flight) + BLOCK) * key_bytes * len(model.layers) if in_flight else 0
     room, in_transit = total - working - states, 0
     if live + cache + sources > room:
@@ -112,8 +139,9 @@ def plan_memory(library: Library, device: torch.device, limit: int | None, answe
     resident = 0 if spread else max(0, room - live - cache)
     expand = sources + expansions <= resident
     return MemoryPlan(
-        device, dtype, total, live, cache, states, working, in_transit, resident, sources + expand * expansions, expand,
-        spread, chunk_tokens, pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
+        device, dtype, total, live, largest_path, cache, states, working, in_transit, resident,
+        sources + expand * expansions, psutil.virtual_memory().available // 2, expand, spread, chunk_tokens,
+        pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
     )  # fmt: skip
 
 

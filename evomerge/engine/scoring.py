@@ -13,7 +13,7 @@ from evomerge.engine.live import Weights
 from evomerge.engine.memory import MemoryPlan
 from evomerge.engine.packing import Tree, in_passes
 from evomerge.engine.requests import Likelihood
-from evomerge.merge.devices import upload
+from evomerge.merge.devices import Download, upload
 from evomerge.merge.terms import Model
 
 
@@ -85,14 +85,14 @@ class Scorer:
             self._count += len(requests)
         self.largest_pass = max((scoring.size for _, scoring in self._passes), default=0)
 
-    def launch(self, weights: Weights, models: Sequence[Model]) -> list[list[Tensor]]:
+    def launch(self, weights: Weights, models: Sequence[Model]) -> list[list[Download]]:
         """Queues the work on the device, and returns what `collect` needs, by pass and model."""
-        return [list(self._launch_pass(weights, models, scoring)) for _, scoring in self._passes]
+        return [list(map(Download, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
 
-    def collect(self, launched: list[list[Tensor]], model: int) -> tuple[np.ndarray, np.ndarray]:
+    def collect(self, launched: list[list[Download]], model: int) -> tuple[np.ndarray, np.ndarray]:
         sums, misses = np.zeros(self._count), np.zeros(self._count)
         for (indices, scoring), results in zip(self._passes, launched, strict=True):
-            sums[indices], misses[indices] = map(scoring.sum_by_request, results[model].cpu())
+            sums[indices], misses[indices] = map(scoring.sum_by_request, results[model].result())
         return sums, misses == 0
 
     @staticmethod

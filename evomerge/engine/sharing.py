@@ -1,7 +1,8 @@
 """Cutting a round of work so that it fills eight devices.
 
-What shares a batch changes the rounding, so the cut never depends on how many workers there are. Pieces are less
-efficient than a whole, so only the models that are left over after the last full eight are cut.
+What shares a batch changes the rounding, so the cut never depends on how many workers there are. Only the models that
+are left over after the last full eight are cut. On a GPU, they are cut only between the passes that a whole model runs
+in anyway, which costs one GPU nothing.
 """
 
 import math
@@ -12,13 +13,13 @@ from typing import TypeVar
 import numpy as np
 
 from evomerge.engine.memory import MemoryPlan
-from evomerge.engine.packing import shared_lengths
+from evomerge.engine.packing import in_passes, shared_lengths
 from evomerge.engine.requests import Answers, Batch, Generate, Likelihood
+from evomerge.engine.scoring import sort_requests
 
 T = TypeVar("T")
 DEVICES = 8
-LEAST_TOKENS = {"cpu": 512, "cuda": 1024}
-LEAST_SEQUENCES = {"cpu": 24, "cuda": 256}
+LEAST_TOKENS, LEAST_SEQUENCES = 512, 24  # in a piece, on a CPU
 _BUSY_ENOUGH = 0.85
 _MOST_REPEATED = 0.05  # of the tokens: each piece computes its own copy of a shared prefix
 
@@ -32,8 +33,11 @@ class Shares:
         self.batch = Batch([likelihoods[i] for i in self._scored], [generations[i] for i in self._written])
         # Without a live model, each piece would stream and merge every layer again.
         if plan is not None and plan.live and (pieces := pieces_wanted(models)) > 1:
-            scored = _between_prefixes(self.batch.likelihoods, pieces, LEAST_TOKENS[plan.device.type])
-            parts = max(1, min(pieces, len(generations) // LEAST_SEQUENCES[plan.device.type]))
+            if plan.device.type == "cuda":
+                scored, parts = _between_passes(self.batch.likelihoods, pieces, plan.pass_tokens), 1
+            else:
+                scored = _between_prefixes(self.batch.likelihoods, pieces, LEAST_TOKENS)
+                parts = max(1, min(pieces, len(generations) // LEAST_SEQUENCES))
             written = [len(generations) * part // parts for part in range(1, parts)]
             # Where one kind has fewer pieces, the two lie at opposite ends.
             cuts = zip_longest(scored, [0] * (len(scored) - len(written)) + written, fillvalue=len(likelihoods))
@@ -60,6 +64,14 @@ def pieces_wanted(models: int) -> int:
         for pieces in range(1, DEVICES + 1)
         if models * pieces >= _BUSY_ENOUGH * DEVICES * math.ceil(models * pieces / DEVICES)
     )
+
+
+def _between_passes(requests: Sequence[Likelihood], pieces: int, pass_tokens: int) -> list[int]:
+    """Where to cut sorted requests into parts of about equally many whole passes."""
+    order = sort_requests(requests)
+    starts = [order[part.start] for part in in_passes([requests[index].tokens[:-1] for index in order], pass_tokens)]
+    count = min(pieces, len(starts))
+    return [starts[len(starts) * part // count] for part in range(1, count)]
 
 
 def _between_prefixes(requests: Sequence[Likelihood], pieces: int, least_tokens: int) -> list[int]:

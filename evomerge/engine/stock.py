@@ -28,8 +28,9 @@ def load_stock(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.
     stock = stock_config(config)
     if getattr(stock, "attn_logit_softcapping", None):
         placement["attn_implementation"] = "eager"  # SDPA cannot cap
+    # On a GPU, transformers would otherwise download kernels from the Hub and run them.
     model, report = model_class(stock).from_pretrained(
-        None, config=stock, state_dict=tensors, dtype=dtype, output_loading_info=True, **placement
+        None, config=stock, state_dict=tensors, dtype=dtype, output_loading_info=True, use_kernels=False, **placement
     )
     if report["missing_keys"]:
         raise InputError(f"the checkpoints lack {min(report['missing_keys'])}, which a {stock.model_type} model needs")

@@ -1,46 +1,66 @@
 """Where tensors live during a search: resident as far as the plan allows, and streamed beyond that."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.tensors import Stored
+from evomerge.engine.host_memory import HostMemory
 from evomerge.engine.memory import MemoryPlan, leaves
 from evomerge.engine.streaming import Uploader
-from evomerge.merge.builder import Builder
+from evomerge.merge.builder import Builder, Statistic
 from evomerge.merge.terms import Blended, Model, Scaled, Term, entries
 
 _LEAST_IN_TRANSIT = 1 << 30
 
+Cached = Term | Statistic
+
 
 class Store(Builder):
+    """Builds tensors for the engine, and keeps the sources and their statistics on the device or the host."""
+
     def __init__(self, plan: MemoryPlan, dtype: torch.dtype) -> None:
         super().__init__(plan.device, dtype, reuse=3)  # a search that has begun to repeat a merge goes on doing so
         self.plan = plan
-        self._inputs: set[Term] = set()
-        self._resident: dict[Term, Tensor] = {}
-        self._resident_bytes = 0
-        self._on_host: dict[Term, Tensor] = {}
-        self._spare_host_bytes = psutil.virtual_memory().available // 2
-        self._held: dict[Term, Tensor] | None = None
+        self._preferred: set[Term] = set()
+        self._inputs: dict[Term, None] = {}  # the same in order, with a low-rank adapter's parts in its place
+        self._resident: dict[Cached, Tensor] = {}
+        self._unwanted: list[Cached] = []  # those of them that the coming candidates are not made from
+        self._resident_bytes = self._lent_bytes = 0
+        self._mapped: dict[Stored, Tensor] = {}
+        self._held: dict[Cached, Tensor] | None = None
         in_transit = max(plan.in_transit // 2, _LEAST_IN_TRANSIT // 4) if plan.streamed else _LEAST_IN_TRANSIT
         self._upload = Uploader(plan.device, in_transit) if plan.device.type == "cuda" else None
+        self._clear_host()
 
     def prefer(self, inputs: Iterable[Model]) -> None:
         """Names the models that the coming candidates are made from: their tensors displace all others."""
-        self._inputs = set()
-        for term in {term for model in inputs for _, term in model.items()}:
+        terms = dict.fromkeys(term for model in inputs for _, term in model.items())
+        self._preferred, self._inputs = set(terms), {}
+        for term in terms:
             low_rank = isinstance(term, Adapted) and not self.plan.expand_adapters
-            self._inputs.update(leaves(term) if low_rank else [term])
-        self._on_host = {t: x for t, x in self._on_host.items() if isinstance(t, Stored) or t in self._inputs}
+            self._inputs.update(dict.fromkeys(leaves(term) if low_rank else [term]))
+        self._unwanted = [key for key in reversed(self._resident) if not self._is_wanted(key)]
+        if not all(isinstance(key, Stored) or self._is_wanted(key) for key in self._on_host):
+            self._clear_host()  # a slab is freed only as a whole
+
+    def preload(self) -> None:
+        """Makes as many of the preferred tensors resident as the plan has room for."""
+        for term in self._inputs:
+            if term not in self._resident and self._make_room(term, self._bytes(term)):
+                self.operand(term)
 
     def is_computed(self, term: Term) -> bool:
         """Whether the term is a candidate's own, and not one of the things that candidates are made from."""
         return isinstance(term, Blended | Scaled) and term not in self._inputs
+
+    def is_ready(self, term: Term) -> bool:
+        """Whether `tensor` gives this term without taking any more memory."""
+        return term in self._resident and self._resident[term].dtype == self.dtype == self.plan.dtype
 
     def tensor(self, term: Term) -> Tensor:
         """The term's value as the engine computes with it."""
@@ -62,55 +82,91 @@ class Store(Builder):
 
     def replan(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        while self._resident_bytes > plan.resident:
-            self._resident_bytes -= self._resident.popitem()[1].nbytes
+        self._evict(list(self._resident), plan.resident)
+
+    def lend(self, size: int, needed: Collection[Term] = ()) -> int:
+        """Gives up to `size` of the resident memory to a candidate until the next call, and returns how much.
+
+        The tensors that the candidate needs stay.
+        """
+        if size:
+            self._evict([key for key in self._resident if key not in needed], self.plan.resident - size)
+        self._lent_bytes = min(size, self.plan.resident - self._resident_bytes)
+        return self._lent_bytes
 
     def operand(self, term: Term) -> Tensor:
-        if (tensor := self._resident.get(term)) is not None:
+        if (tensor := self._cached(term)) is not None:
             return tensor
-        if self._held and (tensor := self._held.get(term)) is not None:
+        if not isinstance(term, Stored):
+            return self._cache(term, self.build(term))
+        host = self._mapped.pop(term) if (is_repeat := term in self._mapped) else term.read()
+        stays = self._make_room(term, host.nbytes)
+        if self._upload and not stays:
+            # Pinning is slow, so a tensor earns it by being streamed a second time.
+            if is_repeat and (pinned := self._host.keep(host)) is not None:
+                host = self._on_host[term] = pinned
+            else:
+                self._mapped[term] = host
+        return self._from_host(term, host, stays)
+
+    def _recall(self, statistic: Statistic) -> Any:
+        value = super()._recall(statistic)
+        return self._cached(statistic) if value is None else value
+
+    def _remember(self, statistic: Statistic, value: Any) -> Any:
+        value = super()._remember(statistic, value)
+        return self._cache(statistic, value) if isinstance(value, Tensor) else value
+
+    def _cached(self, key: Cached) -> Tensor | None:
+        if (tensor := self._resident.get(key)) is not None:
             return tensor
-        if isinstance(term, Stored) or term in self._on_host:
-            stays = self._reserve(term)
-            tensor = self._from_host(term, stays)
-        else:
-            tensor = self.build(term)
-            stays = self._reserve(term)
-            if not stays and term in self._inputs and not isinstance(term, Adapted):
-                self._on_host[term] = tensor.cpu()  # moving an earlier winner is cheaper than merging it again
+        if self._held and (tensor := self._held.get(key)) is not None:
+            return tensor
+        if (host := self._on_host.get(key)) is not None:
+            return self._from_host(key, host, self._make_room(key, host.nbytes))
+        return None
+
+    def _cache(self, key: Cached, tensor: Tensor) -> Tensor:
+        """Keeps what was computed on the device, or else on the host: moving it is cheaper than computing it again."""
+        stays = self._make_room(key, tensor.nbytes)
+        is_worth_moving = not stays and self._is_wanted(key) and not isinstance(key, Adapted)
+        if is_worth_moving and (host := self._host.keep(tensor)) is not None:
+            self._on_host[key] = host
+        return self._place(key, tensor, stays)
+
+    def _from_host(self, key: Cached, host: Tensor, stays: bool) -> Tensor:
+        return self._place(key, self._upload(host.pin_memory(), lasting=stays) if self._upload else host, stays)
+
+    def _place(self, key: Cached, tensor: Tensor, stays: bool) -> Tensor:
         if stays:
-            self._resident[term] = tensor
+            self._resident[key] = tensor
             self._resident_bytes += tensor.nbytes
+            if not self._is_wanted(key):
+                self._unwanted.append(key)
         elif self._held is not None:
-            self._held[term] = tensor
+            self._held[key] = tensor
         return tensor
 
-    def _has_room_for(self, statistic: Tensor) -> bool:
-        self._spare_host_bytes -= statistic.nbytes
-        return self._spare_host_bytes >= 0
+    def _is_wanted(self, key: Cached) -> bool:
+        return self._preferred.issuperset(key.inputs) if isinstance(key, Statistic) else key in self._inputs
 
-    def _reserve(self, term: Term) -> bool:
-        """Whether the term may stay, after making room for it if it is preferred."""
-        size = entries(term) * (term.dtype if isinstance(term, Stored) else self.dtype).itemsize
-        if term in self._inputs and self._resident_bytes + size > self.plan.resident:
-            for other in [other for other in self._resident if other not in self._inputs]:
-                self._resident_bytes -= self._resident.pop(other).nbytes
-                if self._resident_bytes + size <= self.plan.resident:
-                    break
-        worth_keeping = term in self._inputs or isinstance(term, Stored)
-        return worth_keeping and self._resident_bytes + size <= self.plan.resident
+    def _make_room(self, key: Cached, size: int) -> bool:
+        """Returns whether the tensor may stay on the device, after evicting unwanted ones for it if it is wanted."""
+        limit, is_wanted = self.plan.resident - self._lent_bytes - size, self._is_wanted(key)
+        if is_wanted:
+            self._evict(self._unwanted, limit)
+        return (is_wanted or isinstance(key, Stored)) and self._resident_bytes <= limit
 
-    def _from_host(self, term: Term, stays: bool) -> Tensor:
-        host = self._on_host.get(term)
-        if host is None:
-            assert isinstance(term, Stored)
-            host = term.read()
-        if self._upload is None:
-            return host
-        pinned = host.pin_memory()
-        if not stays:
-            # Pinning is slow, so a tensor earns it by being streamed a second time.
-            pin = pinned is not host and term in self._on_host and host.nbytes <= self._spare_host_bytes
-            self._spare_host_bytes -= pin * host.nbytes
-            self._on_host[term] = pinned if pin else host
-        return self._upload(pinned, lasting=stays)
+    def _evict(self, keys: list[Cached], limit: int) -> None:
+        """Takes keys off the end of the list, and frees their tensors, until the rest are within the limit."""
+        while keys and self._resident_bytes > limit:
+            if (tensor := self._resident.pop(keys.pop(), None)) is not None:
+                self._resident_bytes -= tensor.nbytes
+
+    def _bytes(self, term: Term) -> int:
+        return entries(term) * (term.dtype if isinstance(term, Stored) else self.dtype).itemsize
+
+    def _clear_host(self) -> None:
+        self._on_host: dict[Cached, Tensor] = {}
+        # What is on its way passes through pinned memory too, at up to twice its size.
+        self._host = HostMemory(self.plan.host - 2 * self.plan.in_transit, pins=self._upload is not None)

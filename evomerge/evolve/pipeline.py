@@ -12,6 +12,7 @@ from evomerge.evolve.documents import divide
 from evomerge.evolve.evolution import CHECK_EVERY, sample_size
 from evomerge.evolve.forecast import GRADIENT_COST, Work
 from evomerge.evolve.optimizers import OPTIMIZERS
+from evomerge.evolve.orders import Aligned, Stacked
 from evomerge.evolve.settings import Stage
 from evomerge.evolve.stage import StageOutcome, StageSearch, saved_step
 from evomerge.evolve.verdict import Verdict, judge
@@ -74,6 +75,19 @@ def check_stages(stages: Sequence[Stage], library: Library, faults: Faults) -> N
                     faults.found.append(Fault(("stages", index, key), message))
         if stage.space == "data_flow" or routed.intersection(models):
             routed.add(stage.name)
+
+
+def deepest_models(library: Library, agenda: Agenda) -> dict[str, int]:
+    """Returns the most layers that each source, and the winner of each stage, can have."""
+    depths = {name: len(model.layers) for name, model in library.models.items()}
+    for stage in agenda.stages:
+        inputs = [depths[name] for name in stage.models or []]
+        depths[stage.name] = max(inputs)
+        if stage.space == "data_flow":
+            is_stacked, most = stage.order == "stacked", stage.max_layers
+            order = Stacked(inputs, stage.repeats, most) if is_stacked else Aligned(inputs, 0, most)
+            depths[stage.name] = max(*inputs, order.longest)
+    return depths
 
 
 def planned_work(agenda: Agenda, sources: int, device: str) -> list[Work]:

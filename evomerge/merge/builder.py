@@ -1,7 +1,7 @@
 """Terms to tensors: the one way, for searching and for writing."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,22 @@ from evomerge.merge.methods import METHODS
 from evomerge.merge.terms import Blended, Scaled, Term
 
 
+class Statistic(NamedTuple):
+    """Names the value of `function(base, inputs, *arguments)`, which no gene changes."""
+
+    function: Callable[..., Any]
+    base: Term | None
+    inputs: tuple[Term, ...]
+    arguments: tuple[Hashable, ...]
+
+
 class Builder:
     """Computes a term from the files each time, and so holds only a few tensors. A subclass may keep operands."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, reuse: int = 1) -> None:
         self.device, self.dtype = device, dtype
         self._blend, self._tally = (kernels.Kernel(each, reuse=reuse) for each in (kernels.blend, kernels.tally))
-        self._statistics: dict[Hashable, Any] = {}
+        self._statistics: dict[Statistic, Any] = {}
 
     def operand(self, term: Term) -> Tensor:
         """A term that another is computed from. A stored tensor keeps its own dtype."""
@@ -67,7 +76,7 @@ class Builder:
             if len(term.inputs) < most:
                 numbers, keys = numbers[:, : len(term.inputs)], keys[: len(term.inputs)]
             inputs = [self.operand(each) for each in term.inputs]
-            maps = [tensor.to(self.device).contiguous() for tensor in each.maps()]
+            maps = [self._on_device(each_map).expand(term.shape).contiguous() for each_map in each.maps()]
             operands = [self.operand(term.base) if term.base else inputs[0], *inputs, *maps]
             if each.tally:
                 sums = torch.stack(self._tally(each.tally.parts, numbers, keys, operands)).sum(0)
@@ -75,21 +84,26 @@ class Builder:
             results.append(kernel(each.formula, numbers, keys, [first, *operands]))
         return results
 
-    def measure(
-        self, statistic: Callable[..., Any], base: Term | None, inputs: Sequence[Term], arguments: tuple[Hashable, ...]
-    ) -> Any:
-        key = statistic, base, inputs, arguments
-        if (value := self._statistics.get(key)) is None:
-            value = statistic(base and self.operand(base), [self.operand(each) for each in inputs], *arguments)
-            if not isinstance(value, Tensor):
-                self._statistics[key] = value
-            elif self._has_room_for(value):
-                self._statistics[key] = value.cpu()
+    def measure(self, statistic: Statistic) -> Any:
+        """Returns the statistic's value, which is computed only if it has not been kept."""
+        if (value := self._recall(statistic)) is None:
+            function, base, inputs, arguments = statistic
+            value = function(base and self.operand(base), [self.operand(each) for each in inputs], *arguments)
+            value = self._remember(statistic, value)
         return value
 
-    def _has_room_for(self, statistic: Tensor) -> bool:
-        """Whether to keep a statistic that has an entry for each of the tensor's."""
-        return False
+    def _recall(self, statistic: Statistic) -> Any:
+        return self._statistics.get(statistic)
+
+    def _remember(self, statistic: Statistic, value: Any) -> Any:
+        """Keeps only small values: a tensor has an entry for each of its inputs' entries."""
+        if isinstance(value, Tensor):
+            return value.to(self.device)
+        self._statistics[statistic] = value
+        return value
+
+    def _on_device(self, values: Tensor | np.ndarray) -> Tensor:
+        return values if isinstance(values, Tensor) else upload(values, self.device)
 
 
 class _Inputs:
@@ -99,5 +113,5 @@ class _Inputs:
         self.shape, self.count, self.has_base = term.shape, len(term.inputs), term.base is not None
 
     def measure(self, statistic: Callable[..., Any], *arguments: Hashable, only: int | None = None) -> Any:
-        inputs = self._term.inputs
-        return self._builder.measure(statistic, self._term.base, inputs if only is None else (inputs[only],), arguments)
+        inputs = self._term.inputs if only is None else (self._term.inputs[only],)
+        return self._builder.measure(Statistic(statistic, self._term.base, inputs, arguments))

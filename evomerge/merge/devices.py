@@ -1,6 +1,7 @@
-"""Which device to work on, and moving arrays there."""
+"""Which device to work on, and moving arrays there and back without waiting for it."""
 
 import os
+import time
 
 import numpy as np
 import torch
@@ -33,3 +34,37 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """To the device, without waiting for the work queued there."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Timestamp:
+    """Marks the moment at which the device finishes the work queued so far, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time, self._event = time.perf_counter(), None
+        if device.type == "cuda":
+            self._event = torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def wait(self) -> None:
+        """Waits for that moment, and not for any work that was queued after it."""
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Timestamp") -> float:
+        """Waits for that moment, and returns how long after the earlier one it came."""
+        self.wait()
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event)) / 1000
+        return self._time - earlier._time
+
+
+class Download:
+    """Copies a tensor to the host once the work queued so far is done, while more work may be queued."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrival = Timestamp(tensor.device)
+
+    def result(self) -> torch.Tensor:
+        """Waits for the copy, and returns it."""
+        self._arrival.wait()
+        return self._copy

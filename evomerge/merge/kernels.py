@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evomerge.merge.compiling import Compiled
+from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.method import WEIGHTS, Formula, Operands
 
 # Pieces that stay in a CPU core's cache, or that keep a GPU busy without much scratch memory.
@@ -52,7 +52,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Tensor], compiled: bool | None = None, reuse: int = 1) -> None:
         """`compiled` settles the choice beforehand. A variant is expected to do `reuse` times its work so far again."""
         self._function, self._settled, self._reuse = function, compiled, reuse
-        self._compiled: Compiled | None = None
+        self._compiled: Compiled[list[Tensor]] | None = None
         self._entries_done = Counter[Any]()
 
     def __call__(self, formula: Formula, numbers: Tensor, keys: Tensor, tensors: list[Tensor]) -> list[Tensor]:
@@ -61,19 +61,28 @@ class Kernel:
         variant = (formula, *(tensor.dtype for tensor in tensors))
         self._entries_done[variant] += size * len(keys) * self._reuse
         is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
+
+        def in_pieces() -> list[Tensor]:
+            flat, step = [tensor.detach().view(-1) for tensor in tensors], PIECE[device]
+            return [
+                self._function(formula, numbers, keys, start, [tensor[start : start + step] for tensor in flat])
+                for start in range(0, size, step)
+            ]
+
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
-        if is_worth_it and size >= (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
-            # Without this option a GPU fuses multiply and add, which rounds differently.
-            self._compiled = self._compiled or Compiled(
-                self._function, dynamic=False, options={"emulate_precision_casts": True}
-            )
-            if self._compiled.works:
-                return [self._compiled(formula, numbers.detach(), keys.detach(), 0, _in_rows(tensors))]
-        flat, step = [tensor.detach().view(-1) for tensor in tensors], PIECE[device]
-        return [
-            self._function(formula, numbers, keys, start, [tensor[start : start + step] for tensor in flat])
-            for start in range(0, size, step)
-        ]
+        if not is_worth_it or size < (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
+            return in_pieces()
+        # Without this option a GPU fuses multiply and add, which rounds differently.
+        self._compiled = self._compiled or Compiled(_fused, dynamic=False, options={"emulate_precision_casts": True})
+        arguments = formula, numbers.detach(), keys.detach(), _in_rows(tensors)
+        return self._compiled(self._function, *arguments, fallback=in_pieces)
+
+
+def _fused(
+    function: Callable[..., Tensor], formula: Formula, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
+) -> list[Tensor]:
+    require_compiled()  # uncompiled, a whole tensor would need 40 bytes of scratch memory for each entry
+    return [function(formula, numbers, keys, 0, tensors)]
 
 
 def _in_rows(tensors: list[Tensor]) -> list[Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +71,7 @@ class Tally(NamedTuple):
 class Pass(NamedTuple):
     formula: Formula
     numbers: Sequence[Sequence[float]] = ()  # the first rows of `Operands.numbers`
-    maps: Callable[[], list[Tensor]] = list  # further operands of the tensor's shape
+    maps: Callable[[], Sequence[Tensor | np.ndarray]] = list  # further operands that broadcast to the tensor's shape
     tally: Tally | None = None
 
 
@@ -95,6 +96,7 @@ class Method(NamedTuple):
     keeps_equal: Callable[[Mapping[str, Any]], bool] = lambda settings: True  # equal inputs give that same tensor
     # For a method that is a weighted sum: the shares of the inputs. The base has what is left of 1.
     shares: Callable[[Mapping[str, Any]], Sequence[float]] | None = None
+    statistic_bytes: float = 0  # that its statistics take for each entry of each input
 
 
 def add_up(tensors: Sequence[Tensor]) -> Tensor:

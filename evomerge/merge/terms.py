@@ -62,6 +62,11 @@ class Model(NamedTuple):
     def size(self) -> int:
         return sum(entries(term) for _, term in self.items())
 
+    @property
+    def distinct_size(self) -> int:
+        """The number of parameters, with a tensor that is used twice counted once."""
+        return sum(map(entries, {term for _, term in self.items()}))
+
 
 def entries(term: Term) -> int:
     return math.prod(term.shape)

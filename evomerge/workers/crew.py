@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evomerge.engine.crew import Differentiate, Order
+from evomerge.engine.memory import Workload
 from evomerge.engine.requests import Answers, Batch
 from evomerge.merge.codec import Codec
 from evomerge.merge.library import Library
@@ -27,10 +28,10 @@ class _Call(NamedTuple):
 
 
 @contextmanager
-def hired(library: Library, seats: Seats, max_memory: int | None, answer_lengths: list[int]) -> Iterator["RayCrew"]:
+def hired(library: Library, seats: Seats, max_memory: int | None, workload: Workload) -> Iterator["RayCrew"]:
     briefing = Briefing(
         version("evomerge"), library.locations, library.output, library.base, seats.device, seats.threads, max_memory,
-        answer_lengths,
+        workload,
     )  # fmt: skip
     with ThreadPoolExecutor(seats.workers) as dealing, closing(Pool(seats, briefing)) as pool:
         yield RayCrew(library, pool, dealing)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from queue import Empty, LifoQueue
 from typing import Any, TypeVar
 
@@ -44,9 +45,11 @@ class Pool:
     def start(self) -> tuple[MemoryPlan, bool]:
         """All get the plan of the smallest device, so that any of them gives the same answer. Also: is it fast?"""
         opened = list(self._hiring.map(lambda _: self._insist(self._opened), range(self.size)))
+        waiting, plans, hosts = map(list, zip(*opened, strict=True))
         # Half precision is emulated where one CPU lacks it.
-        self._plan = min((plan for _, plan in opened), key=lambda plan: (-plan.dtype.itemsize, plan.total))
-        waiting = [worker for worker, _ in opened]
+        smallest = min(plans, key=lambda plan: (-plan.dtype.itemsize, plan.total))
+        shares = (plan.host // hosts.count(host) for plan, host in zip(plans, hosts, strict=True))
+        self._plan = replace(smallest, host=min(shares))
         return self._plan, all(list(self._hiring.map(lambda _: self._hire(waiting), range(self.size))))
 
     def close(self) -> None:
@@ -86,16 +89,16 @@ class Pool:
             log.warning("Going on with one worker fewer: %s", error)
             self.size -= 1
 
-    def _opened(self) -> tuple[Any, MemoryPlan]:
+    def _opened(self) -> tuple[Any, MemoryPlan, str]:
         worker = self._recruit()
-        return worker, self._call(worker, "open", self._briefing)
+        return worker, *self._call(worker, "open", self._briefing)
 
     def _hire(self, opened: list[Any]) -> bool:
         def attempt() -> bool:
             try:
                 worker = opened.pop()
             except IndexError:
-                worker, _ = self._opened()
+                worker, *_ = self._opened()
             is_fast = self._call(worker, "start", self._plan)
             self._idle.put(worker)
             return bool(is_fast)

@@ -1,6 +1,7 @@
 """One worker: it opens the sources once, and then takes coefficients and tokens, and gives scores."""
 
 import logging
+import socket
 import sys
 import threading
 import traceback
@@ -17,7 +18,7 @@ from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.opening import open_sources
 from evomerge.checkpoint.output import Output
 from evomerge.engine.engine import start_engine
-from evomerge.engine.memory import MemoryPlan, plan_memory
+from evomerge.engine.memory import MemoryPlan, Workload, plan_memory
 from evomerge.engine.requests import Batch
 from evomerge.errors import InputError, blaming
 from evomerge.merge.codec import Codec
@@ -33,7 +34,7 @@ class Briefing(NamedTuple):
     device: str
     threads: int
     max_memory: int | None
-    answer_lengths: list[int]
+    workload: Workload
 
 
 class Worker:
@@ -54,15 +55,15 @@ class Worker:
         frame = sys._current_frames().get(self._thread or 0)
         return hash(tuple((id(each), each.f_lasti) for each, _ in traceback.walk_stack(frame))) if frame else 0
 
-    def open(self, briefing: Briefing) -> MemoryPlan:
-        """Returns the plan that would suit this worker's device."""
+    def open(self, briefing: Briefing) -> tuple[MemoryPlan, str]:
+        """Returns the plan that would suit this worker alone, and the name of its host."""
         torch.set_num_threads(briefing.threads)
         with blaming(f"on the node {ray.util.get_node_ip_address()}"):
             if version("evomerge") != briefing.version:
                 raise InputError(f"evomerge is {version('evomerge')}, but {briefing.version} where the search runs")
             self._briefing, device = briefing, choose_device(briefing.device)
             self._library = Library(open_sources(briefing.locations), briefing.output, briefing.base)
-            return plan_memory(self._library, device, briefing.max_memory, briefing.answer_lengths)
+            return plan_memory(self._library, device, briefing.max_memory, briefing.workload), socket.gethostname()
 
     def start(self, plan: MemoryPlan) -> bool:
         template = self._library.template

@@ -25,4 +25,4 @@ def _combine(x: Operands) -> Tensor:
     return torch.where(x.maps[0] > 0, x.inputs[1], x.inputs[0])
 
 
-METHODS = {"arcee_fusion": Method(_plan, {}, base="unused", inputs=(2, 2))}
+METHODS = {"arcee_fusion": Method(_plan, {}, base="unused", inputs=(2, 2), statistic_bytes=0.5)}

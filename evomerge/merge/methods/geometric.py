@@ -4,7 +4,6 @@ import math
 from itertools import combinations
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, Method, Operands, Parameter, Pass, add_up
@@ -92,8 +91,8 @@ def _mix(x: Inputs, shares: np.ndarray, lines: Lines = "whole") -> Pass:
     if len(shares) == 1:
         return Pass(Formula(_sum, (x.has_base,)), shares.tolist())
     shape = (*x.shape[:-1], 1) if lines == "rows" else (1, *x.shape[1:])
-    spread = [torch.tensor(each, dtype=torch.float32).view(shape).expand(x.shape) for each in shares.T]
-    return Pass(Formula(_sum, (x.has_base,)), maps=lambda: spread)
+    maps = [each.astype(np.float32).reshape(shape) for each in shares.T]
+    return Pass(Formula(_sum, (x.has_base,)), maps=lambda: maps)
 
 
 def _sum(x: Operands, has_base: bool) -> Tensor:

@@ -173,6 +173,6 @@ METHODS = {
     "dare_ties": _method(_at_random, elects=True, rescale="density"),
     "breadcrumbs": _method(_band, elects=False, rescale="none", gamma=_GAMMA),
     "breadcrumbs_ties": _method(_band, elects=True, rescale="none", gamma=_GAMMA),
-    "della_linear": _method(_by_rank, elects=False, rescale="l1", epsilon=_EPSILON),
-    "della": _method(_by_rank, elects=True, rescale="l1", epsilon=_EPSILON),
+    "della_linear": _method(_by_rank, elects=False, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
+    "della": _method(_by_rank, elects=True, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
 }
