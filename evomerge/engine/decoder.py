@@ -171,5 +171,5 @@ class _Runner(nn.Module):
 
 
 def _call_compiled(layer: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    require_compiled()
+    require_compiled(torch.compiler.is_compiling())
     return layer(hidden, *args, **kwargs)

@@ -203,7 +203,7 @@ class Engine:
         form = self.library.form_of(model)
         if model.owner not in self._stoppers:
             self._stoppers[model.owner] = Stopper(form.tokenizer(), form.generation_config)
-        spread = plan.device.type == "cuda" and (plan.spread or not plan.live)
+        spread = plan.device.type == "cuda" and (plan.spread or model.size * plan.dtype.itemsize > plan.live)
         placement = stock.spread_placement(plan) if spread else {"device_map": plan.device}
         home = torch.device("cpu") if spread else plan.device
         terms = dict(self.library.folded(model).items())

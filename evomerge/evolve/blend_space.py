@@ -80,6 +80,10 @@ class BlendSpace:
 
         return self.clip(self._genes(value))
 
+    def with_weights_times(self, genes: np.ndarray, factor: float) -> np.ndarray:
+        """Returns the genes with every merge weight multiplied by the factor."""
+        return self.clip(np.where(self._is_weight, factor * genes, genes))
+
     def corners(self) -> dict[str, np.ndarray]:
         return {name: self.mixture({name: 1.0}) for name in self._inputs if self._is_weight.any()}
 

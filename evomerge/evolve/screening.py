@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from evomerge.evolve.blend_space import BlendSpace, Trust
 from evomerge.evolve.racing import is_clearly_ahead
 from evomerge.evolve.settings import Stage
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 _UNITS = (1.0, 0.2, 0.04)
 _TRIAL = 0.5
 _HARM = 0.02
+_LARGER_STARTS = (1.5, 2.0)
 _CLEAR_LEAD = 0.1
 
 
@@ -56,10 +59,14 @@ def screened_space(
             log.info("'%s' shows no clear gain beside '%s', so its weight starts at 0.", name, best)
 
     space = space_of(trust)
-    if len(space.start):
-        starts = [space.start, space.corners()[best]]
+
+    def best_of(starts: Sequence[np.ndarray]) -> np.ndarray:
         results = bench.try_out([space.decode(genes) for genes in starts], probe)
-        space.start = max(zip(starts, results, strict=True), key=lambda pair: objective.fitness(pair[1]))[0]
+        return max(zip(starts, results, strict=True), key=lambda pair: objective.fitness(pair[1]))[0]
+
+    if len(space.start) and best_of([space.start, corner := space.corners()[best]]) is corner:
+        # Some skills appear only near their full weight, and no gradient leads there from one input alone.
+        space.start = best_of([corner, *(space.with_weights_times(space.start, each) for each in _LARGER_STARTS)])
     return space
 
 

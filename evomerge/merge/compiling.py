@@ -39,7 +39,10 @@ class Compiled(Generic[T]):
         return result
 
 
-def require_compiled() -> None:
-    """Raises if torch runs the caller uncompiled, as it silently does for bfloat16 on a T4 or a V100."""
-    if not torch.compiler.is_compiling():
+def require_compiled(is_compiling: bool) -> None:
+    """Raises if torch runs the caller uncompiled, as it silently does for bfloat16 on a T4 or a V100.
+
+    The caller must ask `torch.compiler.is_compiling()` itself, because torch would still compile this function.
+    """
+    if not is_compiling:
         raise RuntimeError("torch.compile skipped the function")

@@ -81,7 +81,8 @@ class Kernel:
 def _fused(
     function: Callable[..., Tensor], formula: Formula, numbers: Tensor, keys: Tensor, tensors: list[Tensor]
 ) -> list[Tensor]:
-    require_compiled()  # uncompiled, a whole tensor would need 40 bytes of scratch memory for each entry
+    # Uncompiled, a whole tensor would need 40 bytes of scratch memory for each entry.
+    require_compiled(torch.compiler.is_compiling())
     return [function(formula, numbers, keys, 0, tensors)]
 
 

@@ -2,7 +2,10 @@
 
 import os
 import platform
+import subprocess
+import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,9 +18,12 @@ from evomerge.merge.terms import entries
 from evomerge.recipe.files import open_recipe
 
 
+@cache
 def describe(device):
     if device == "cuda":
-        return torch.cuda.get_device_name()
+        # In a process of its own, or this one would keep some of the GPU's memory.
+        command = [sys.executable, "-c", "import torch; print(torch.cuda.get_device_name())"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     names = [line.partition(":")[2].strip() for line in info.splitlines() if line.startswith("model name")]
     return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
@@ -35,11 +41,11 @@ def timed(work, device, repeats):
     return min(times)
 
 
-def ceilings(device):
+def ceilings(device, is_rough=False):
     """Bytes moved and floating-point operations, per second."""
-    side = 8192 if device == "cuda" else 1536
+    side = 256 if is_rough else 8192 if device == "cuda" else 1536
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16)
-    source, target = torch.ones(2, 1 << 28, device=device, dtype=torch.bfloat16)
+    source, target = torch.ones(2, 1 << (20 if is_rough else 28), device=device, dtype=torch.bfloat16)
     copying, multiplying = timed(lambda: target.copy_(source), device, 5), timed(lambda: matrix @ matrix.T, device, 5)
     return 2 * source.nbytes / copying, 2 * side**3 / multiplying
 

@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import yaml
@@ -21,6 +22,8 @@ METHODS = ("dare_ties", "ties", "dare_linear", "task_arithmetic", "linear")
 # Each kind of work, and the batch size that lm-eval gets for it.
 WORK = {"choice": 64, "few_shot": 8, "perplexity": 1, "generation": 250, "long_generation": 64}
 ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply")
+# Seconds at 7B on an H100, by row: until the first candidate, for a candidate, and for its merge.
+TARGETS = {"choice": (45, 0.21, 0.04), "ties": (None, None, 0.06), "generation": (None, 3.6, None)}
 MERGEKIT_YAML = [sys.executable, "-m", "mergekit.scripts.run_yaml"]
 
 
@@ -39,6 +42,8 @@ def parse_arguments():
     add("--folders", nargs="+", type=Path, help="where to keep the models; by default a temporary folder")
     add("--task-path", type=Path, help="a folder of your own tasks")
     add("--task", action="append", default=[], metavar="WORK=TASK,...", help="use your tasks for this kind of work")
+    add("--profile", choices=["misses", "all"], help="profile every row, or those that miss their 7B target")
+    add("--out", type=Path, help="a file that gets the table again after each measurement")
     return parser.parse_args()
 
 
@@ -50,11 +55,12 @@ class Benchmark:
         self.device = "cuda" if torch.cuda.device_count() else "cpu"
         self.repeats = 1 if arguments.size == "7b" else 2
         self.rows = []  # name, ours, floor, the peers' jobs, notes
+        self.peer_seconds, self.profiles, self.failures = {}, {}, {}
 
     def apart(self, jobs):
         """Runs functions in a process of their own, which takes its GPU memory with it."""
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return list(pool.map(_call, jobs))
+            yield from pool.map(_call, jobs)
 
     def random_models(self):
         from transformers import AutoTokenizer
@@ -63,13 +69,14 @@ class Benchmark:
 
         arguments, tokenizer = self.arguments, AutoTokenizer.from_pretrained(self.arguments.tokenizer)
         writing = (workloads.write_models, arguments.size, tokenizer, arguments.folders or [self.scratch], self.device)
-        self.models, self.ceilings = self.apart([writing, (hardware.ceilings, self.device)])
+        self.models, self.ceilings = self.apart([writing, (hardware.ceilings, self.device, arguments.size == "tiny")])
         workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
         for row in arguments.rows:
             try:
                 self.apply(None, row) if row == "apply" else self.candidate(row)
             except RuntimeError as error:
-                print(f"{row}: {error}", flush=True)
+                self.failures[row] = str(error)
+                self.save()
 
     def candidate(self, row):
         from benchmarking import hardware, ours
@@ -94,7 +101,18 @@ class Benchmark:
         limit = self.arguments.cap if row.startswith("capped") else self.arguments.max_memory
         options = ["--max-memory", limit] if limit else []
         enough = 2 if "generation" in work else (36 if self.device == "cuda" else 18 if row == "data_flow" else 6)
-        run, seconds, merging = ours.search(path, self.scratch / row, options, enough)
+        options += ["--workers", 1]
+
+        def wants_profile(*measured):
+            pairs = zip(measured, TARGETS.get(row, ()), strict=False)
+            return self.arguments.profile == "all" or any(
+                found and target and found > target for found, target in pairs
+            )
+
+        folder = self.scratch / row
+        run, seconds, merging = ours.search(path, folder, options, enough, self.arguments.profile and wants_profile)
+        if folder.with_suffix(".profile").exists():
+            self.profiles[row] = folder.with_suffix(".profile").read_text()
         merge_floor, score_floor = hardware.floors(path, *self.ceilings)
         peer_merge = ("merge_seconds", self.peer_config(method), self.device, self.repeats)
         peer_score = ("score_seconds", self.models[base], task_path, tasks, WORK[work], self.device, 2)
@@ -104,6 +122,8 @@ class Benchmark:
             floor = None if row == "data_flow" or score_floor is None else merge_floor + score_floor
             notes = f"first candidate after {run.first_line:.0f} s; host {run.host_bytes / 1e9:.1f} GB"
             notes += f", GPU {run.gpu_bytes / 1e9:.1f} GB" * bool(run.gpu_bytes)
+            log = folder.with_suffix(".log").read_text().splitlines()
+            notes = "; ".join([notes, *(line for line in log if "slower" in line or "Out of memory" in line)])
             peers = [] if row.startswith("capped") else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
             self.add(row, f"{row} candidate".replace("_", " "), seconds, floor, peers, notes)
 
@@ -144,7 +164,7 @@ class Benchmark:
         config.write_text(yaml.safe_dump(self.peer_config(method)))
         our_run = run([*ours.EVOMERGE, "apply", merge or config, "--out", out])
         notes, peer = f"host {our_run.host_bytes / 1e9:.2f} GB", []
-        if row not in self.arguments.no_peer:
+        if self.has_peer(row):
             peer_run = run([*MERGEKIT_YAML, config, out, *["--cuda"] * (self.device == "cuda")])
             notes, peer = f"{notes} against {peer_run.host_bytes / 1e9:.2f} GB", [peer_run.seconds]
         self.add(row, "apply, as a process", our_run.seconds, None, peer, notes)
@@ -157,23 +177,43 @@ class Benchmark:
 
     def add(self, row, name, seconds, floor, peers, notes=""):
         print(f"{name}: {_seconds(seconds)}; {notes}", file=sys.stderr, flush=True)
-        self.rows.append((name, seconds, floor, [] if row in self.arguments.no_peer else peers, notes))
+        self.rows.append((name, seconds, floor, peers if self.has_peer(row) else [], notes))
+        self.save()
 
-    def print_table(self):
+    def has_peer(self, row):
+        return row not in self.arguments.no_peer and find_spec("mergekit") is not None
+
+    def time_peers(self):
+        jobs = {repr(job): job for row in self.rows for job in row[3] if isinstance(job, tuple)}
+        for key, seconds in zip(jobs, self.apart([(_peer, *job) for job in jobs.values()]), strict=True):
+            self.peer_seconds[key] = seconds
+            self.save()
+
+    def save(self):
+        if self.arguments.out:
+            self.arguments.out.write_text(self.table())
+
+    def table(self):
         import torch
         import transformers
 
         from benchmarking import hardware
 
-        jobs = {repr(job): job for row in self.rows for job in row[3] if isinstance(job, tuple)}
-        times = dict(zip(jobs, self.apart([(_peer, *job) for job in jobs.values()]), strict=True))
-        print(f"{hardware.describe(self.device)}; torch {torch.__version__}, transformers {transformers.__version__}\n")
-        print("| work | evomerge | floor | peers | times faster | notes |\n" + "| --- " * 6 + "|")
+        lines = [
+            f"{hardware.describe(self.device)}; torch {torch.__version__}, transformers {transformers.__version__}"
+        ]
+        lines += ["", "| work | evomerge | floor | peers | times faster | notes |", "| --- " * 6 + "|"]
         for name, seconds, floor, peers, notes in self.rows:
-            parts = [times[repr(job)] if isinstance(job, tuple) else job for job in peers]
+            parts = [self.peer_seconds.get(repr(job)) if isinstance(job, tuple) else job for job in peers]
+            parts = parts if all(parts) else []
             ratio = f"{sum(parts) / seconds:.1f}" if parts and seconds else ""
             cells = name, _seconds(seconds), _seconds(floor), " + ".join(map(_seconds, parts)), ratio, notes
-            print(f"| {' | '.join(cells)} |")
+            lines.append(f"| {' | '.join(cells)} |")
+        if not find_spec("mergekit"):
+            lines.append("\nThe peers are not timed, because mergekit is not installed.")
+        lines += [f"\n`{row}` failed:\n\n```\n{error}\n```" for row, error in self.failures.items()]
+        lines += [f"\nThe profile of `{row}`:\n\n```\n{profile}\n```" for row, profile in self.profiles.items()]
+        return "\n".join(lines)
 
 
 def _call(job):
@@ -197,4 +237,6 @@ def main():
             return scaling.compare(arguments.recipe, arguments.workers, Path(scratch))
         benchmark = Benchmark(arguments, Path(scratch))
         benchmark.own_recipe() if arguments.recipe else benchmark.random_models()
-        benchmark.print_table()
+        benchmark.time_peers()
+        print(benchmark.table())
+    sys.exit(bool(benchmark.failures))

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 EVOMERGE = [sys.executable, "-m", "evomerge"]
+PROFILED = [sys.executable, "-P", Path(__file__).with_name("profiled.py")]
 
 
 @dataclass
@@ -21,18 +25,21 @@ class Measured:
     first_line: float | None  # when the watched file got its first line
 
 
-def run(command, log, watched=None, enough=None):
+def run(command, log, watched=None, enough=None, before_stopping=lambda process, first_line: None):
     """Runs a command to its end, or until the watched file has enough lines."""
     began, host, gpu, first_line, lines = time.perf_counter(), 0, 0, None, 0
     with log.open("w") as output:
         process = psutil.Popen([str(part) for part in command], stdout=output, stderr=subprocess.STDOUT)
     while process.poll() is None:
-        host = max(host, process.memory_info().rss)
+        with suppress(psutil.NoSuchProcess):
+            host = max(host, process.memory_info().rss)
         lines = watched.read_text().count("\n") if watched and watched.exists() else 0
         first_line = first_line or (time.perf_counter() - began if lines else None)
         if enough and lines >= enough:
             gpu = _gpu_bytes()
-            process.kill()
+            before_stopping(process, first_line)
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
             process.wait()
         time.sleep(0.02)
     if process.returncode and not (enough and lines >= enough):
@@ -40,17 +47,34 @@ def run(command, log, watched=None, enough=None):
     return Measured(time.perf_counter() - began, host, gpu, first_line)
 
 
-def search(recipe, folder, options=(), enough=None):
-    """The run, and the median line of its history by time. The first candidates, which compile, are left out."""
+def search(recipe, folder, options=(), enough=None, wants_profile=None):
+    """Returns the run, and the median seconds of a candidate and of its merge.
+
+    If `wants_profile(seconds until the first candidate, of a candidate, of its merge)` holds once there are enough
+    candidates, the search goes on to write a profile beside its folder.
+    """
     shutil.rmtree(folder, ignore_errors=True)
-    history = folder / "history.jsonl"
-    measured = run(
-        [*EVOMERGE, "search", recipe, "--out", folder, *options], folder.with_suffix(".log"), history, enough
-    )
-    lines = [json.loads(line) for line in history.read_text().splitlines()]
+    history, medians = folder / "history.jsonl", []
+
+    def measure_then_profile(process, first_line):
+        medians.extend(_medians(history))
+        if wants_profile and wants_profile(first_line, *medians):
+            process.send_signal(signal.SIGUSR1)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(60)
+
+    program = [*PROFILED, history, folder.with_suffix(".profile")] if wants_profile else EVOMERGE
+    command = [*program, "search", recipe, "--out", folder, *options]
+    measured = run(command, folder.with_suffix(".log"), history, enough, measure_then_profile)
+    return measured, *(medians or _medians(history))
+
+
+def _medians(history):
+    """The first half of the candidates, which compile, are left out."""
+    lines = [json.loads(line) for line in history.read_text().split("\n")[:-1]]
     warm = lines[len(lines) // 2 :]
     merges = [line["merge_seconds"] for line in warm if line["merge_seconds"] is not None]
-    return measured, statistics.median(line["seconds"] for line in warm), statistics.median(merges) if merges else None
+    return statistics.median(line["seconds"] for line in warm), statistics.median(merges) if merges else None
 
 
 def _gpu_bytes():

@@ -1,0 +1,164 @@
+"""What a candidate takes of a GPU and its host: memory, launches, bytes and waits. None of it is timed."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+
+import psutil
+import pytest
+import tiny
+import torch
+from accelerate import init_empty_weights
+from parts import blend_of, engine_of, library_of
+from test_engine import assert_answers_as_stock, requests
+from transformers import AutoModelForCausalLM, MistralConfig
+
+from evomerge.checkpoint import location
+from evomerge.engine import memory, sharing
+from evomerge.engine.engine import Engine
+from evomerge.engine.host_memory import HostMemory
+from evomerge.engine.memory import Workload, plan_memory
+from evomerge.engine.requests import Batch
+from evomerge.merge import kernels
+from evomerge.merge.description import Hop, Route
+from evomerge.merge.devices import choose_device
+
+
+def blends(library, method, count):
+    weights = [{"a": 0.1 + 0.1 * number, "b": 0.4} for number in range(count)]
+    return [library.resolve(blend_of(method, each)) for each in weights]
+
+
+def route(library, path):
+    return library.resolve(Route(name="route", ends="a", path=[Hop(*hop) for hop in path]))
+
+
+def counted(gpu, work):
+    before = gpu.counts.copy()
+    work()
+    return gpu.counts - before
+
+
+@pytest.mark.parametrize("method", ["dare_ties", "ties"])
+def test_a_merge_is_one_launch_a_tensor_and_one_pass_over_the_bytes(planted, simulate, monkeypatch, method):
+    monkeypatch.setitem(kernels.WORTH_COMPILING, "cuda", 0)
+    monkeypatch.setattr(kernels, "_LEAST_TO_TUNE_ON", 2)
+    gpu, library = simulate(), library_of(planted, "base", "a", "b")
+    live, (first, second) = engine_of(library)._live, blends(library, method, 2)
+    live.load(first)
+    counts, layers = counted(gpu, lambda: live.load(second)), second._replace(ends=())
+    assert counts["launches"] == len(list(layers.items())) and not counts["waits"] and not counts["blocking_uploads"]
+    assert counts["bytes_touched"] < 1.02 * (3 + 1) * layers.size * 4  # three operands read, and one result written
+
+
+@pytest.mark.parametrize("method", ["dare_ties", "ties", "della"])
+def test_the_gpu_always_has_the_next_candidate_queued(planted, simulate, method):
+    gpu, library, batch = simulate(), library_of(planted, "base", "a", "b"), Batch(requests()[0], [])
+    engine, (first, *others) = engine_of(library), blends(library, method, 7)
+    list(engine.answer([first], batch))
+    counts = counted(gpu, lambda: list(engine.answer(others, batch)))
+    assert counts["drains"] == 1 and not counts["blocking_uploads"]
+    assert counts["bytes_uploaded"] < 6 * 3000  # the coefficients
+
+
+def test_memory_is_flat_over_paths_that_generate(planted, simulate):
+    gpu, library, batch = simulate(), library_of(planted, "a", "b"), Batch([], requests(4)[1])
+    paths = [[("a", 0), ("b", 1, 1 + number / 50), ("ab"[number % 2], 2)] for number in range(12)]
+    reserved = [gpu.reserved for _ in engine_of(library).answer([route(library, path) for path in paths], batch)]
+    assert gpu.counts["captures"] >= 12 and len(gpu.pools) <= 2 and max(reserved[4:]) <= max(reserved[:4])
+
+
+@pytest.mark.parametrize("models", [1, 9, 12])
+def test_cutting_for_several_gpus_costs_one_gpu_nothing(planted, simulate, models):
+    gpu, library, asked = simulate(), library_of(planted, "a"), requests(12)
+    engine = engine_of(library, pass_tokens=64)
+    cut = sharing.Shares(models, *asked, engine.plan).batch
+    whole = cut._replace(cuts=())
+    for _ in range(2):  # the first time captures graphs
+        costs = [
+            counted(gpu, lambda each=each: list(engine.answer([library.result], each)))["launches"]
+            for each in (cut, whole)
+        ]
+    assert cut.cuts and costs[0] == costs[1]
+
+
+def test_pinned_memory_stays_within_its_budget_and_is_nearly_all_used(simulate):
+    gpu, budget = simulate(), 1 << 24
+    host, tensor = HostMemory(budget, pins=True), torch.ones(68_000, dtype=torch.uint8)  # just over a power of two
+    kept = list(iter(lambda: (found := host.keep(tensor)) is not None and [found], False))
+    assert gpu.pinned <= budget and len(kept) * tensor.nbytes > 0.95 * budget
+    assert all(each.is_pinned() and torch.equal(each, tensor) for (each,) in kept)
+
+
+def test_workers_on_one_host_share_its_budget(planted, monkeypatch):
+    from evomerge.workers.cluster import Seats
+    from evomerge.workers.pool import Pool
+
+    plan = plan_memory(library_of(planted, "a"), torch.device("cpu"), None, Workload())
+    hosts = iter(["first", "first", "first", "second"])
+    monkeypatch.setattr(Pool, "_opened", lambda _: (None, plan, next(hosts)))
+    monkeypatch.setattr(Pool, "_hire", lambda *_: True)
+    shared, _ = Pool(Seats(4, "cuda", 1, 0), None).start()
+    assert shared.host == plan.host // 3 and plan.host <= psutil.virtual_memory().total / 2
+
+
+@pytest.fixture
+def two_7b_models(tmp_path, monkeypatch):
+    """Their files have real headers, and holes in place of the weights."""
+    config = MistralConfig(dtype="bfloat16", head_dim=128)
+    with init_empty_weights():
+        shapes = {
+            name: list(each.shape) for name, each in AutoModelForCausalLM.from_config(config).state_dict().items()
+        }
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    for name in "ab":
+        config.save_pretrained(tmp_path / name)
+        tiny.make_tokenizer().save_pretrained(tmp_path / name)
+        with (tmp_path / name / "model.safetensors").open("wb") as file:
+            text = json.dumps(header).encode()
+            start = file.write(len(text).to_bytes(8, "little") + text)
+            for place, entry in enumerate(header.values()):  # or they would be compared to their ends
+                file.seek(start + entry["data_offsets"][0])
+                file.write(f"{place}{name}".encode())
+            file.truncate(start + end)
+    monkeypatch.setattr(location, "fingerprint_files", lambda files: f"xxh3:{files[0].parent.name * 32}")
+    yield library_of(tmp_path, "a", "b")
+    shutil.rmtree(tmp_path)
+
+
+def test_the_papers_paths_are_planned_on_24_gb(two_7b_models, simulate):
+    simulate(memory=24 << 30)
+    plan = plan_memory(two_7b_models, choose_device(None), None, Workload([1200] * 200, path_layers=64))
+    assert not plan.spread and 28e9 < plan.largest_path < 29e9
+    assert plan.live + plan.cache + plan.resident + plan.working + plan.states + plan.in_transit <= plan.total
+    assert "streamed for every token" in plan.describe()
+
+
+def test_a_path_larger_than_the_card_generates_within_the_plan(tmp_path, simulate, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "layers": 8}
+    models = [tiny.save(tiny.make_model(seed=seed, **sizes), tmp_path / name) for seed, name in enumerate("ab")]
+    library, asked = library_of(tmp_path, "a", "b"), [each._replace(max_tokens=4) for each in requests(3)[1]]
+    total = int(1.65 * library.result.size * 4)  # as 24 GB are to a 7B model
+    gpu = simulate()
+    gpu.limit = total
+    monkeypatch.setattr(memory, "_usable_bytes", lambda *_: total)
+    plan = plan_memory(library, choose_device(None), None, Workload([60] * 4, path_layers=16))
+    path = route(library, [(name, layer) for name in "aba" for layer in range(8)])
+    (answers,) = Engine(library, tiny.make_tokenizer(), plan).answer([path], Batch([], asked))
+    expected, other = map(tiny.load, models)
+    expected.model.layers.extend([*other.model.layers, *tiny.load(models[0]).model.layers])
+    expected.config.num_hidden_layers, expected.generation_config.use_cache = 24, False
+    assert_answers_as_stock(answers, expected, [], asked)
+    assert plan.largest_path > total and not gpu.counts["out_of_memory"]
+
+
+def test_a_start_up_check_that_does_not_fit_the_card_runs_on_the_cpu(planted, simulate):
+    library = library_of(planted, "a")
+    gpu = simulate()
+    plan = plan_memory(library, choose_device(None), None, Workload([96]))
+    assert Engine(library, tiny.make_tokenizer(), replace(plan, total=1000)).is_fast and gpu.peak < 1000
+    gpu.limit = 1000  # as if another process had taken the memory since the plan was made
+    assert Engine(library, tiny.make_tokenizer(), plan).is_fast and gpu.counts["out_of_memory"]
