@@ -200,4 +200,5 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
     finally:
-        gc.freeze()  # nor need it walk them on the way out
+        if "triton" not in sys.modules:  # it would report what is never collected as leaked
+            gc.freeze()  # so that the collector does not walk them on the way out either

@@ -32,6 +32,7 @@ def test_search_then_apply_as_processes(planted):
             [sys.executable, "-m", "evomerge", *arguments], cwd=planted, capture_output=True, text=True
         )
         assert done.returncode == 0 and "\x1b" not in done.stderr and "\r" not in done.stderr, done.stderr
+        assert "leaked" not in done.stderr
     assert files_of(planted / "again") == files_of(planted / "runs" / "recipe" / "model")
     tiny.load(planted / "again")
 
