@@ -8,6 +8,7 @@ import os
 import shlex
 import signal
 import sys
+import threading
 from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
@@ -54,7 +55,7 @@ def _options(
 @app.command()
 def init(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Hub ids, checkpoint folders or LoRA adapters.")],
-    data: Annotated[list[Path] | None, Option(help="A CSV, JSONL or Parquet file to make a task of.")] = None,
+    data: Annotated[list[Path] | None, Option(help="A CSV, JSONL, Excel or Parquet file to make a task of.")] = None,
     out: Annotated[Path, Option(help="A new file for the recipe.")] = Path("recipe.yaml"),
 ) -> None:
     """Write a commented recipe for these models."""
@@ -125,13 +126,16 @@ def apply(
     source: Annotated[list[str] | None, Option(metavar="NAME=FOLDER", help="Where a source lies now.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter for the base.")] = False,
     rank: Annotated[int | None, Option(help="The adapter's highest rank.", show_default="exact, or else 32")] = None,
+    max_error: Annotated[
+        float, Option(help="The largest share of the merge's change that an adapter may miss.")
+    ] = public.MAX_ERROR,
     device: Device = None,
 ) -> None:
     """Build a saved merge or a mergekit config. It needs no task, no GPU and little memory."""
     if not all("=" in pair for pair in source or []):
         raise typer.BadParameter("write it as NAME=FOLDER", param_hint="--source")
     moved = {name: folder for name, _, folder in (pair.partition("=") for pair in source or [])}
-    applied = public.apply(merge, out, sources=moved, adapter=adapter, rank=rank, device=device)
+    applied = public.apply(merge, out, sources=moved, adapter=adapter, rank=rank, max_error=max_error, device=device)
     if applied.error and applied.worst_error:
         module, worst = applied.worst_error
         print(f"The adapter misses {applied.error:.1%} of the merge's change to the base, and {worst:.1%} in {module}.")
@@ -184,6 +188,11 @@ def schema() -> None:
     print(json.dumps(recipe_schema(), indent=2))
 
 
+def _is_a_reward_running() -> bool:
+    name = getattr(sys.modules.get("evomerge.fitness.reward"), "CALL_THREAD", None)
+    return any(thread.name == name for thread in threading.enumerate())
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not cost the result
@@ -200,5 +209,8 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
     finally:
+        if isinstance(stop := sys.exception(), SystemExit) and stop.code and _is_a_reward_running():
+            sys.stderr.flush()
+            os._exit(int(stop.code))  # Python would wait for any pool of threads that the reward has started
         if "triton" not in sys.modules:  # it would report what is never collected as leaked
             gc.freeze()  # so that the collector does not walk them on the way out either

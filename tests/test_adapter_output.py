@@ -57,7 +57,7 @@ def test_a_linear_merge_of_adapters_is_exact(tmp_path, cli, method, family, firs
 def test_the_error_shown_is_the_real_one_and_near_the_least_possible(tmp_path, method):
     write_adapters(tmp_path, "llama", {"target_modules": ["q_proj"]}, {"target_modules": ["q_proj"]})
     merge = write_merge(tmp_path, method, {"a": 1, "b": 1})
-    applied = evomerge.apply(merge, tmp_path / "adapter", adapter=True, rank=3)
+    applied = evomerge.apply(merge, tmp_path / "adapter", adapter=True, rank=3, max_error=1)
     base, whole = tiny.load(tmp_path / "base"), tiny.load(evomerge.apply(merge, tmp_path / "whole").folder)
     start, wanted, found = (
         torch.stack([layer.self_attn.q_proj.weight for layer in model.model.layers])

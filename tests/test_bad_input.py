@@ -35,7 +35,7 @@ def refused(cli, planted, monkeypatch):
         ({"stages": [STAGE, FLOW | {"models": ["a"]}]}, "nothing uses stage 'blend'"),
         ({"stages": [STAGE | {"freeze": ["emded"]}]}, "no tensor's name contains 'emded'"),
         ({"stages": [STAGE | {"selection": 999}]}, "a selection of 999 leaves none"),
-        ({"stages": [STAGE], "base": None}, "task_arithmetic needs `base`"),
+        ({"stages": [STAGE | {"method": "ties"}], "base": None}, "ties needs `base`"),
         ({"models": ["a", "gone"]}, "model 'gone': there is no folder"),
         ({"base": "nobody/nothing"}, "'nobody/nothing' is not a folder, and the Hub did not provide it"),
         ({"tasks": ["choise"]}, "unknown task 'choise'. Did you mean 'choice'?"),
@@ -112,7 +112,7 @@ def test_out_replaces_only_this_run(planted, search, cli):
     assert "not empty" in message("search", recipe, "--out", planted / "a")
     assert "not empty" in message("apply", first.folder, "--out", planted / "a")
     other = tiny.write_recipe(planted, "ab", ["choice"], name="other", stages=[STAGE], seed=5)
-    assert "(seed differs)" in message("search", other, "--out", first.folder)
+    assert "(recipe.seed differs)" in message("search", other, "--out", first.folder)
     with FileLock(first.folder / ".lock"):
         assert "another search is running" in message("search", recipe, "--out", first.folder)
     (first.folder / "model" / "notes.txt").write_text("mine")

@@ -20,6 +20,7 @@ from evomerge.engine.engine import Engine
 from evomerge.engine.host_memory import HostMemory
 from evomerge.engine.memory import Workload, plan_memory
 from evomerge.engine.requests import Batch
+from evomerge.engine.streaming import Uploader
 from evomerge.merge import kernels
 from evomerge.merge.description import Hop, Route
 from evomerge.merge.devices import choose_device
@@ -81,6 +82,24 @@ def test_cutting_for_several_gpus_costs_one_gpu_nothing(planted, simulate, model
             for each in (cut, whole)
         ]
     assert cut.cuts and costs[0] == costs[1]
+
+
+def test_the_host_runs_only_so_far_ahead_of_streamed_tensors(simulate):
+    gpu = simulate()
+    pinned = torch.ones(100).pin_memory()
+    upload = Uploader(choose_device(None), most_bytes=2 * pinned.nbytes)
+    for _ in range(10):
+        upload(pinned, lasting=False).sum()
+    assert gpu.counts["waits"] >= 7 and not gpu.counts["drains"]
+
+
+def test_max_memory_is_enforced_and_impossible_devices_are_refused(planted, simulate, cli):
+    gpu, recipe = simulate(), tiny.write_recipe(planted, "ab", ["choice"])
+    cli("eval", recipe, "a", "--max-memory", "2GiB")
+    assert gpu.limit == (2 << 30) - memory.GPU_CONTEXT_BYTES
+    assert "too little memory" in cli("check", recipe, "--max-memory", "1MB", fails=True).err
+    assert "torch sees 1 GPUs" in cli("check", recipe, "--device", "cuda:1", fails=True).err
+    assert "needs as many GPUs" in cli("check", recipe, "--workers", 2, fails=True).err
 
 
 def test_pinned_memory_stays_within_its_budget_and_is_nearly_all_used(simulate):

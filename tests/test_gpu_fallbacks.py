@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from parts import engine_of, library_of, take_fallbacks
+from parts import blend_of, engine_of, library_of, take_fallbacks
 from test_engine import assert_answers_as_stock, requests
 from test_methods import InMemory
 
 from evomerge.engine import stock
+from evomerge.engine.choosing import Chooser
 from evomerge.engine.requests import Batch
 from evomerge.merge import kernels
 
@@ -51,6 +52,25 @@ def test_graphs_that_compute_wrongly_are_not_used(simulate, steps_down, monkeypa
     simulate()
     monkeypatch.setattr("simulated_gpu.graphs.Graph.replay", lambda _: None)
     steps_down(NO_GRAPHS)
+
+
+def test_a_decoding_step_that_waits_for_the_gpu_runs_eagerly(simulate, steps_down, monkeypatch):
+    gpu, choose = simulate(), Chooser.choose
+    monkeypatch.setattr(
+        Chooser, "choose", lambda self, logits, *rest: (logits.sum().item(), choose(self, logits, *rest))[1]
+    )
+    steps_down(NO_GRAPHS)
+    assert not gpu.counts["captures"]
+
+
+def test_a_gradient_that_runs_out_of_memory_frees_what_it_can_and_goes_on(planted, simulate):
+    gpu, library, asked = simulate(), library_of(planted, "base", "a", "b"), requests(6)[0]
+    model, slopes = library.resolve(blend_of("task_arithmetic", {"a": 0.7, "b": 0.2})), np.ones(len(asked))
+    gradient = engine_of(library).differentiator()
+    expected = gradient(model, asked, lambda sums: (sums.sum(), slopes))
+    gpu.limit = int(0.8 * gpu.peak)
+    found = gradient(model, asked, lambda sums: (sums.sum(), slopes))
+    assert gpu.counts["out_of_memory"] and found.value == expected.value and np.allclose(found.scales, expected.scales)
 
 
 def test_a_card_without_bfloat16_merges_in_pieces(simulate, monkeypatch):

@@ -1,7 +1,9 @@
 """A user's own file as a task, in the forms in which people save it."""
 
+import gzip
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -27,6 +29,13 @@ SAVED = {
     "tabs.tsv": 'text\tlabel\na, b; c\tNA\n"d ""e""\nf"\t007\ngé\tno\nh\t7\n',
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
     "array.json": json.dumps(ROWS, indent=2),
+    "title.csv": "Tickets of March,\nexported today\n\n" + CSV + "text,label\n",
+    "macos.csv": CSV.replace("é", "e\u0301"),
+    "lines.json": "\n".join(map(json.dumps, ROWS)),
+    "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=2),
+    "pandas.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "lines.jsonl.gz": "\n".join(map(json.dumps, ROWS)),
+    "clean.csv.gz": CSV,
 }
 ASK = {"name": "own", "prompt": "Q: {{text}}\nA:", "answer": "label"}
 
@@ -49,11 +58,18 @@ def write_lines(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
 
 
-@pytest.mark.parametrize("name", [*SAVED, "table.parquet"])
+@pytest.mark.parametrize("name", [*SAVED, "table.parquet", "book.xlsx"])
 def test_every_form_of_a_file_gives_the_same_documents_in_the_same_order(folder, name):
     write_lines(folder / "reference.jsonl", ROWS)
     if name in SAVED:
-        (folder / name).write_bytes(SAVED[name].encode())
+        (folder / name).write_bytes((gzip.compress if name.endswith(".gz") else bytes)(SAVED[name].encode()))
+    elif name == "book.xlsx":
+        book = openpyxl.Workbook()
+        for row in (["Tickets"], [], *([None, *cells] for cells in (ROWS[0], *(row.values() for row in ROWS)))):
+            book.active.append(row)
+        book.active["C5"], book.active["C5"].number_format = 7, "000"
+        book.create_sheet("Empty")
+        book.save(folder / name)
     else:
         pyarrow.parquet.write_table(
             pyarrow.Table.from_pylist([r | {"label": str(r["label"])} for r in ROWS]), folder / name
@@ -80,12 +96,41 @@ def test_every_form_of_a_file_gives_the_same_documents_in_the_same_order(folder,
         ("x.csv", b"text,text,label\n", "two columns are called 'text'"),
         ("x.jsonl", b'{"text": "a", "label": "b"}\n\n{"text": "a",\n', "line 3 is not valid JSON"),
         ("x.jsonl", b"\n", "it has no rows"),
-        ("x.xlsx", b"", "save it as one of"),
+        ("x.xls", b"", "save it as one of"),
+        ("x.xlsx", b"PK", "not an Excel workbook"),
+        ("x.jsonl.gz", gzip.compress(b'{"text": "a", "label": "b"}')[:-9], "EOFError"),
+        ("x.csv", b'text,label\n"a,b\nc,d\ne",f\n', "lines 2 to 4 look like rows"),
+        ("x.json", b'{"train": [{}], "test": [{}]}', "name one of them with `split`"),
+        ("x.jsonl", b'{"text": "a \\ud83d", "label": "b"}', "line 1: it holds half of a character"),
+        ("x.jsonl", b'{"text": "a", "label": NaN}', "line 1: its answer (label) is empty"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(folder, cli, name, content, expected):
     (folder / name).write_bytes(content)
     assert expected in cli("check", recipe(folder, **ASK, data=name), fails=True).err
+
+
+def test_a_tsv_file_may_hold_quotation_marks_that_quote_nothing(folder):
+    texts = ['"It starts here', "a", '"Great" he said', 'and it ends here"', "b"]
+    (folder / "x.tsv").write_text("text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts))
+    task = load(folder, **ASK | {"prompt": "text"}, data="x.tsv")
+    assert sorted(each.row["prompt"] for each in task.documents) == sorted(texts)
+
+
+def test_a_column_that_pandas_saved_with_its_index(folder):
+    (folder / "x.csv").write_text(",text\n0,a b\n1,c d\n2,e f\n")
+    assert len(load(folder, name="own", text="text", data="x.csv").documents) == 3
+
+
+def test_a_workbook_of_several_sheets_needs_one_named(folder, cli):
+    book = openpyxl.Workbook()
+    for name in ("March", "April"):
+        sheet = book.create_sheet(name)
+        sheet.append(["text", "label"])
+        sheet.append([name, "a"])
+    book.save(folder / "x.xlsx")
+    assert "['March', 'April']; name one" in cli("check", recipe(folder, **ASK, data="x.xlsx"), fails=True).err
+    assert load(folder, **ASK, data="x.xlsx", subset="April").documents[0].prompt == "Q: April\nA:"
 
 
 def test_scores_are_those_of_the_stock_model(folder, cli):
@@ -118,6 +163,7 @@ def test_scores_are_those_of_the_stock_model(folder, cli):
     ("response", "answer", "match", "pattern", "expected"),
     [
         ("  billing \nmore", "billing", "exact", None, True),
+        ("12", "12.0", "exact", None, True),
         ("Billing", "billing", "exact", None, False),
         ("3 and 4 make $1,200.50.", "1200.5", "last_number", None, True),
         ("so 10-3", "3", "last_number", None, True),

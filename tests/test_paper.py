@@ -33,7 +33,7 @@ def test_a_recipe_runs_from_end_to_end(tmp_path, search, cli, name):
     for file, rows in {"maths_search": sums[:12], "maths_test": sums[12:], "vqa": seen}.items():
         (tmp_path / "data" / f"{file}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     run = search(tmp_path / "recipe.yaml")
-    assert len(run.history) == 5 * len(recipe["stages"]) and run.result["verdict"] == "no different"
+    assert len(run.history) == 5 * len(recipe["stages"]) and run.result["verdict"] == "inconclusive"
     assert {by for line in run.history for by in line["ranked_by"].values()} == {"metric"}
     assert not (run.folder / "warm_start.jsonl").read_text()
 

@@ -45,6 +45,7 @@ def test_finished_work_is_not_done_again(planted, search, monkeypatch, budget):
     first = search(recipe)
     monkeypatch.setattr(Engine, "_answer", None)
     monkeypatch.setattr("evomerge.engine.gradient.Differentiator.__call__", None)
+    shutil.rmtree(first.folder / "model")
     assert essentials(search(recipe)) == essentials(first)
 
 
@@ -66,7 +67,7 @@ def test_changed_documents_are_named_and_the_old_run_is_kept(planted, search, cl
     recipe = tiny.write_recipe(planted, "ab", ["choice"], stages=STAGES[:1])
     run, data = search(recipe), planted / "tasks" / "choice.json"
     data.write_text(json.dumps({"test": json.loads(data.read_text())["test"][1:]}))
-    assert "tasks.choice differs" in cli("search", recipe, "--out", run.folder, fails=True).err
+    assert "tasks.choice.documents differs" in cli("search", recipe, "--out", run.folder, fails=True).err
     assert yaml.safe_load((run.folder / "merge.yaml").read_text()) == run.merge
     assert (run.folder / "history.jsonl").read_text().count("\n") == 40
 
@@ -75,6 +76,7 @@ def test_a_project_resumes_after_it_has_moved(planted, search, tmp_path_factory,
     first = search(tiny.write_recipe(planted, "ab", ["prose"], stages=STAGES[:1]))
     moved = shutil.copytree(planted, tmp_path_factory.mktemp("elsewhere") / "project")
     monkeypatch.setattr(Engine, "_answer", None)
+    shutil.rmtree(moved / "run" / "model")
     assert essentials(search(moved / "recipe.yaml")) == essentials(first)
 
 
@@ -82,7 +84,7 @@ def test_a_changed_source_or_prompt_is_named(planted, search, cli):
     recipe = tiny.write_recipe(planted, "ab", ["choice"], stages=STAGES[:1])
     run, task = search(recipe), planted / "tasks" / "choice.yaml"
     task.write_text(task.read_text().replace("Q: ", "Q. "))
-    assert "prompts.choice differs" in cli("search", recipe, "--out", run.folder, fails=True).err
+    assert "tasks.choice.config.doc_to_text differs" in cli("search", recipe, "--out", run.folder, fails=True).err
     tiny.save(tiny.make_model(seed=7), planted / "b")
     assert "models.b.fingerprint differs" in cli("search", recipe, "--out", run.folder, fails=True).err
 
@@ -111,4 +113,5 @@ def test_a_chat_template_that_tells_the_time_does_not_spoil_resuming(planted, se
     )
     first = search(recipe)
     monkeypatch.setattr(Engine, "_answer", None)
+    shutil.rmtree(first.folder / "model")
     assert essentials(search(recipe)) == essentials(first)

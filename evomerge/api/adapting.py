@@ -1,6 +1,7 @@
 """A merge as a PEFT adapter on its base."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,13 +20,14 @@ from evomerge.engine.parameter_names import ParameterNames
 from evomerge.engine.stock import model_class
 from evomerge.errors import InputError
 from evomerge.merge.builder import Builder
+from evomerge.merge.finite import checked
 from evomerge.merge.library import Library
 from evomerge.merge.low_rank import factorise
 from evomerge.merge.terms import Term
 from evomerge.report.card import papers
 
 
-def export_adapter(library: Library, device: torch.device, out: Path, rank: int | None) -> Applied:
+def export_adapter(library: Library, device: torch.device, out: Path, rank: int | None, max_error: float) -> Applied:
     """Matrices in layers become factors. Whatever else changed is saved whole."""
     base, builder = _base_of(library), Builder(device, torch.float32)
     terms, originals = _with_head(dict(library.result.items()), base), _with_head(dict(base.tensors), base)
@@ -52,20 +54,31 @@ def export_adapter(library: Library, device: torch.device, out: Path, rank: int 
         ):
             raise InputError(f"--adapter: the merge changes {key}, which a LoRA adapter cannot hold")
         if is_matrix:
-            approximations[modules[key]] = factorise(terms[key], originals[key], builder, rank)
+            check = partial(checked, name=str(key), term=terms[key], library=library)
+            approximations[modules[key]] = factorise(terms[key], originals[key], builder, rank, check)
     if not approximations:
         raise InputError("--adapter: the merge changes no matrix in its base's layers")
     rest = [key for key in targets if key.layer is None or len(terms[key].shape) == 1]
     saved = {modules[key] for key in rest if is_changed(key)}
-    whole = {targets[key][0]: builder.build(terms[key]).to(library.dtype) for key in rest if modules[key] in saved}
+    whole = {
+        targets[key][0]: checked(builder.build(terms[key]).to(library.dtype), str(key), terms[key], library)
+        for key in rest
+        if modules[key] in saved
+    }
     transposed = isinstance(model.get_submodule(next(iter(approximations))), Conv1D)
     factors = {module: each.factors for module, each in approximations.items()}
-    files = {**library.template.companions, **papers(library, adapter_on=base.location)}
-    write_adapter(out, str(base.location), base.location.revision, factors, whole, transposed, files)
-
     errors = {module: math.sqrt(each.missed / (each.change or 1)) for module, each in approximations.items()}
     missed, change = (sum(getattr(each, part) for each in approximations.values()) for part in ("missed", "change"))
-    return Applied(out, math.sqrt(missed / (change or 1)), max(errors.items(), key=lambda pair: pair[1]))
+    error = math.sqrt(missed / (change or 1))
+    if not error <= max_error:
+        raise InputError(
+            f"--adapter: it would miss {error:.1%} of the merge's change to the base. Raise --rank, write a whole "
+            f"checkpoint, or accept the loss with --max-error {math.ceil(error * 100) / 100}"
+        )
+    files = {**library.template.companions, **papers(library, adapter_on=base.location, adapter_error=error)}
+    library.check_unchanged()
+    write_adapter(out, base.location.hub, base.location.revision, factors, whole, transposed, files)
+    return Applied(out, error, max(errors.items(), key=lambda pair: pair[1]))
 
 
 def _base_of(library: Library) -> Source:

@@ -20,7 +20,13 @@ from evomerge.settings.yaml_file import ROOM_FOR_A_MERGE, read_yaml
 
 
 def apply(
-    merge: Path, out: Path, moved: Mapping[str, Path], adapter: bool, rank: int | None, device: str | None
+    merge: Path,
+    out: Path,
+    moved: Mapping[str, Path],
+    adapter: bool,
+    rank: int | None,
+    max_error: float,
+    device: str | None,
 ) -> Applied:
     check_unused(out)
     chosen, library = choose_device(device), open_merge(merge, moved)
@@ -28,7 +34,7 @@ def apply(
         if adapter:
             from evomerge.api.adapting import export_adapter
 
-            return export_adapter(library, chosen, out, rank)
+            return export_adapter(library, chosen, out, rank, max_error)
         export(library, Builder(chosen, library.dtype), out, papers(library))
     return Applied(out)
 

@@ -4,16 +4,17 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
+from evomerge.api.guessing import PROMPT_ADVICE, guess_task
 from evomerge.checkpoint.lineage import lineage
 from evomerge.checkpoint.location import Location, short_names
 from evomerge.errors import Faults, InputError, blaming
-from evomerge.fitness.fields import as_text
-from evomerge.fitness.rows import SUFFIXES, read_rows
+from evomerge.fitness.rows import SUFFIXES, read_rows, suffix_of
+from evomerge.fitness.settings import UNSETTLED
 
-_ANSWERS = ("answer", "label", "target", "output", "response", "completion", "category", "class")
-_MOST_CHOICES = 20
+_ROWS_TO_GUESS_FROM = 100_000
 
 
 def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
@@ -21,7 +22,7 @@ def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
     # A shell turns `--data *.csv` into one option and further arguments.
-    strays = [model for model in models if Path(model).suffix.lower() in SUFFIXES and Path(model).is_file()]
+    strays = [model for model in models if suffix_of(model) in SUFFIXES and Path(model).is_file()]
     data, faults = [*data, *map(Path, strays)], Faults()
     locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in strays))
     if not locations:
@@ -30,7 +31,11 @@ def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
     for location in locations:
         with faults.at():
             lines.append(lineage(location))
-    for name, file in zip(short_names([Location(path=file.with_suffix("")) for file in data]), data, strict=True):
+    for name, file in zip(
+        short_names([Location(path=Path(str(file).removesuffix(".gz")).with_suffix("")) for file in data]),
+        data,
+        strict=True,
+    ):
         with faults.at():
             tasks += _task(name, file, _relative(file, out))
     faults.raise_any()
@@ -61,36 +66,25 @@ def init(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
     ]
     with blaming(f"cannot write {out}", OSError):
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text("\n".join(text) + "\n", encoding="utf-8")
+        out.write_text("\n".join(text) + "\n", encoding="utf-8", errors="backslashreplace")
     return str(base) if base else None
 
 
-_PROMPT_ADVICE = "  # word it as the models were trained; {{name}} stands for a column"
 _PLACEHOLDER = (
     "    - name: my_task",
-    "      data: my_data.csv  # your own file: CSV, JSONL or Parquet",
-    '      prompt: "Question: {{question}}\\nAnswer:"' + _PROMPT_ADVICE,
+    "      data: my_data.csv  # your own file: CSV, JSONL, Excel or Parquet",
+    '      prompt: "Question: {{question}}\\nAnswer:"  # ' + PROMPT_ADVICE,
     "      answer: answer  # the column with the right answer",
 )
 
 
 def _task(name: str, file: Path, path: str) -> Iterator[str]:
-    rows = [row.cells for row in read_rows(file)]
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    rows = [row.cells for row in islice(read_rows(file), _ROWS_TO_GUESS_FROM)]
     yield from (f"    - name: {_scalar(name)}", f"      data: {_scalar(path)}")
-    if "messages" in columns or len(columns) == 1:
-        key = "messages" if "messages" in columns else "text"
-        yield f"      {key}: {_scalar(key if key == 'messages' else columns[0])}  # scored by perplexity"
-        return
-    answer = next((column for known in _ANSWERS for column in columns if column.casefold() == known), columns[-1])
-    question = max((c for c in columns if c != answer), key=lambda c: sum(len(as_text(row.get(c))) for row in rows))
-    cell = question if question.isidentifier() and question != "row" else f"row[{json.dumps(question)}]"
-    label = re.sub(r"[{}]", "", answer).capitalize()
-    yield f"      prompt: {_scalar('{{' + cell + '}}' + chr(10) + label + ':')}{_PROMPT_ADVICE}"
-    yield f"      answer: {_scalar(answer)}  # the column with the right answer"
-    labels = sorted({as_text(row.get(answer)) for row in rows} - {""})
-    if 2 <= len(labels) <= min(_MOST_CHOICES, len(rows) / 4):
-        yield f"      choices: [{', '.join(map(_scalar, labels))}]  # without these, the model writes its answer"
+    with blaming(str(file)):
+        for key, value, comment in guess_task(rows):
+            written = f"[{', '.join(map(_scalar, value))}]" if isinstance(value, list) else _scalar(value)
+            yield f"      {key}: {UNSETTLED if value == UNSETTLED else written}  # {' '.join(comment.splitlines())}"
 
 
 def _relative(path: Path, recipe: Path) -> str:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from evomerge.api.baselines import baseline
 from evomerge.api.options import Options
+from evomerge.checkpoint.ancestry import check_ancestry
 from evomerge.checkpoint.compatibility import check_settings
 from evomerge.checkpoint.layer_config import stock_config
 from evomerge.checkpoint.opening import open_sources
@@ -16,8 +18,9 @@ from evomerge.engine.requests import Generate
 from evomerge.errors import Faults, blaming
 from evomerge.evolve.documents import divide
 from evomerge.evolve.pipeline import Agenda, check_stages, deepest_models
+from evomerge.evolve.workbench import Baseline
 from evomerge.fitness.encoding import Encoder
-from evomerge.fitness.loading import TaskLoader
+from evomerge.fitness.loading import TaskLoader, check_lengths
 from evomerge.fitness.task import Task
 from evomerge.merge.library import Library
 from evomerge.merge.methods import METHODS
@@ -31,7 +34,8 @@ class Prepared:
     library: Library
     tokenizer: Any
     agenda: Agenda
-    now: datetime
+    baselines: dict[str, Baseline]  # the models, and the base
+    notes: list[str]  # what the user should know, though the search can run
 
     def workload(self) -> Workload:
         """Returns what the most demanding stage asks of the memory."""
@@ -53,6 +57,10 @@ def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Pr
     if tokenizer is None:
         faults.raise_any()
     check_stages(stages, library, faults)
+    notes = []
+    if library.base and any(stage.space == "parameters" for stage in stages):
+        with faults.at("base"):
+            notes += check_ancestry(library.originals[library.base], library.originals)
     loader, tasks, stage_tasks = task_loader(recipe, library, tokenizer, options, now), [], {}
     with faults.at("fitness"):
         tasks = loader.load(recipe.fitness)
@@ -62,7 +70,19 @@ def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Pr
             stage_tasks[stage.name] = own or tasks
             divide(stage, stage_tasks[stage.name])
     faults.raise_any()
-    return Prepared(library, tokenizer, Agenda(stages, tasks, stage_tasks, recipe.minutes, recipe.stages is None), now)
+    is_output_free = recipe.output == Output(dtype=recipe.output.dtype)
+    agenda, baselines = Agenda(stages, tasks, stage_tasks, recipe.minutes, recipe.is_default_search, is_output_free), {}
+    for name in dict.fromkeys([*recipe.models, *recipe.locations]):
+        with faults.at(*(("models", name) if name in recipe.models else ("base",))), blaming(f"model '{name}'"):
+            baselines[name] = baseline(library, name, loader.encoder, agenda.every_task, now)
+            if encoder := baselines[name].encoder:
+                for task in agenda.every_task:
+                    check_lengths(task, encoder)
+    faults.raise_any()
+    for task in agenda.every_task:
+        if task.left_out:
+            notes.append(f"{task.left_out} documents of {task.name} are not searched on, because copies are held out.")
+    return Prepared(library, tokenizer, agenda, baselines, notes)
 
 
 def _library(recipe: Recipe, faults: Faults) -> Library:
@@ -91,7 +111,7 @@ def _claim(source: Source) -> tuple[bool, bool]:
 
 def task_loader(recipe: Recipe, library: Library, tokenizer: Any, options: Options, now: datetime) -> TaskLoader:
     encoder = Encoder(tokenizer, stock_config(library.config), now, sees=library.template.host is not None)
-    return TaskLoader(encoder, recipe.seed, options.allow_code_execution)
+    return TaskLoader(encoder, recipe.seed, options.allow_code_execution, recipe.minutes)
 
 
 def answer_lengths(tasks: Iterable[Task]) -> list[int]:

@@ -13,6 +13,7 @@ from evomerge.errors import InputError
 from evomerge.report.logs import logging_to_stderr
 
 AnyPath = str | os.PathLike[str]
+MAX_ERROR = 0.1
 
 
 def search(
@@ -56,12 +57,14 @@ def apply(
     sources: Mapping[str, AnyPath] | None = None,
     adapter: bool = False,
     rank: int | None = None,
+    max_error: float = MAX_ERROR,
     device: str | None = None,
     quiet: bool = False,
 ) -> Applied:
     """Builds a saved merge, a run folder's merge or a mergekit config, as a checkpoint or an adapter.
 
-    `sources` gives the folders in which some of the sources now lie.
+    `sources` gives the folders in which some of the sources now lie. An adapter that would miss more than
+    `max_error` of the merge's change to the base is refused.
     """
     if rank is not None and (not adapter or rank < 1):
         raise InputError("--rank must be at least 1, and needs --adapter")
@@ -69,7 +72,7 @@ def apply(
 
     with logging_to_stderr(quiet):
         moved = {name: Path(folder) for name, folder in (sources or {}).items()}
-        return applying.apply(Path(merge), Path(out), moved, adapter, rank, device)
+        return applying.apply(Path(merge), Path(out), moved, adapter, rank, max_error, device)
 
 
 def run_folder(recipe: Path | Mapping[str, Any], out: AnyPath | None) -> Path:

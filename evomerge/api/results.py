@@ -22,7 +22,7 @@ class Run:
     model: Path
     merge: Path
     report: Path
-    verdict: Literal["better", "no different", "worse"] | None  # None if nothing was held out
+    verdict: Literal["better", "no different", "worse", "inconclusive"] | None  # None if nothing was held out
     summary: str
     scores: dict[str, float]  # the merge's on the holdout, by task
     result: dict[str, Any] = field(repr=False)  # all that result.json holds

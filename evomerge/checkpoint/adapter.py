@@ -9,8 +9,23 @@ import torch
 from evomerge.checkpoint.tensors import HEAD, Key, Naming, Stored, is_head, same_values
 from evomerge.errors import InputError
 
-_UNSUPPORTED = ("layer_replication", "target_parameters", "alora_invocation_tokens", "use_qalora", "lora_bias")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
+# Settings that are honoured here, or that the saved tensors already reflect. Any other that is set is refused.
+_UNDERSTOOD = {
+    *(
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "inference_mode",
+    ),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
+    *("ensure_weight_tying", "merge_weights", "runtime_config", "megatron_core", "qalora_group_size"),
+    *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_LEAVE_THE_BASE_AS_IT_IS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PARTS = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -88,11 +103,10 @@ def _check_supported(config: dict[str, Any]) -> None:
     advice = "; merge it into its base with PEFT's merge_and_unload, and use that checkpoint"
     if config.get("peft_type", "LORA") != "LORA":
         raise InputError(f"it is a {config['peft_type']} adapter, not LoRA{advice}")
-    for option in _UNSUPPORTED:
-        if config.get(option):
-            raise InputError(f"the adapter uses {option}{advice}")
-    if str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-        raise InputError(f"the adapter was trained on a base changed by {config['init_lora_weights']}{advice}")
+    if unknown := [option for option, value in config.items() if value and option not in _UNDERSTOOD]:
+        raise InputError(f"the adapter uses {unknown[0]}{advice}")
+    if str(start := config.get("init_lora_weights", True)).lower() not in _LEAVE_THE_BASE_AS_IT_IS:
+        raise InputError(f"the adapter was initialised by {start}, which may have changed its base{advice}")
 
 
 def _known(key: Key, base: dict[Key, Stored]) -> Key:

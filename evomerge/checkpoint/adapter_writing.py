@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from evomerge.checkpoint.writing import appearing_whole
@@ -22,10 +22,13 @@ class Factors(NamedTuple):
 
 
 def write_adapter(
-    folder: Path, base: str, revision: str | None, factors: Mapping[str, Factors], whole: Mapping[str, Tensor],
+    folder: Path, base: str | None, revision: str | None, factors: Mapping[str, Factors], whole: Mapping[str, Tensor],
     transposed: bool, papers: Mapping[str, bytes],
 ) -> None:  # fmt: skip
-    """`factors` are by module, and `whole` by parameter. `transposed` matrices are stored inputs first."""
+    """`factors` are by module, and `whole` by parameter. `transposed` matrices are stored inputs first.
+
+    `base` is a hub id, or None for a local folder, whose path is private.
+    """
     tensors: dict[str, Tensor] = {}
     for module, (up, down) in factors.items():
         up, down = (down.T, up.T) if transposed else (up, down)
@@ -54,7 +57,8 @@ def write_adapter(
     }
     with appearing_whole(folder) as draft:
         named = {_PREFIX + name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-        save_file(named, draft / "adapter_model.safetensors", {"format": "pt"})
+        # `save_file` would make it readable by its owner alone.
+        (draft / "adapter_model.safetensors").write_bytes(save(named, {"format": "pt"}))
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
         for name, content in papers.items():
             (draft / name).write_bytes(content)

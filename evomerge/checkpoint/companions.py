@@ -10,17 +10,21 @@ from typing import Any
 from evomerge.checkpoint.layer_config import stock_config
 from evomerge.errors import InputError, blaming
 
+# Only what a loader reads. Whatever else lies in a source's folder may be private.
 TOKENIZER_FILES = (
-    "tokenizer*",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
+    "tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json",
+    "vocab.json", "vocab.txt", "merges.txt",
+    "tokenizer.model", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9]m[0-9]",
+    "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model",
+)  # fmt: skip
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+COMPANION_FILES = (
+    *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
 )
-PROCESSOR_FILES = ("*processor_config.json",)
-COMPANION_FILES = (*TOKENIZER_FILES, *PROCESSOR_FILES, "chat_template.*", "generation_config.json")
 
 
 class Companions(dict[str, bytes]):
@@ -31,6 +35,16 @@ class Companions(dict[str, bytes]):
 
     def without(self, patterns: tuple[str, ...]) -> "Companions":
         return Companions({name: self[name] for name in self if name not in self.only(patterns)})
+
+    def without_paths(self) -> "Companions":
+        """Drops the settings in which transformers notes where it loaded a tokenizer or processor from."""
+        cleaned = self
+        for name in self.only(("*_config.json",)):
+            settings = self.json(name)
+            paths = [key for key in settings if key.endswith(("name_or_path", "_file", "cache_dir")) and settings[key]]
+            if paths:
+                cleaned = cleaned.with_json(name, {key: settings[key] for key in settings if key not in paths})
+        return cleaned
 
     def json(self, name: str) -> dict[str, Any]:
         with blaming(f"cannot read {name}", ValueError, TypeError):

@@ -45,6 +45,6 @@ def _parent(location: Location) -> Location | None:
         on_card[0] if isinstance(on_card, list) and len(on_card) == 1 else on_card,
         configs.get("config.json", {}).get("_name_or_path"),
     ]
-    parents = (Location.parse(name, folder) for name in names if isinstance(name, str) and name)
+    parents = (Location.named_by(folder, name) for name in names if isinstance(name, str) and name)
     exists = (p for p in parents if (p.path.is_dir() if p.path else re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(p))))
     return next((parent for parent in exists if str(parent) != str(location)), None)

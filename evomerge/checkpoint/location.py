@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +20,13 @@ _SAFE_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "adapter_model.saf
 _PICKLED_WEIGHTS = ("pytorch_model.bin*", "pytorch_model-*.bin", "adapter_model.bin")
 _CONFIGS, _CARD = ("config.json", "adapter_config.json"), "README.md"
 _SETTINGS = (*_CONFIGS, *COMPANION_FILES)
+# Saved merges hold fingerprints over these, so the patterns are part of their format.
+_FINGERPRINTED = (
+    *_CONFIGS, "tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json",
+    "special_tokens_map.json", "*processor_config.json", "chat_template.*", "generation_config.json",
+)  # fmt: skip
 _HASH_PIECE, _READ_SIZE = 256 << 20, 1 << 20
+Stamp = tuple[int, int, int] | None
 
 
 class Location(Settings):
@@ -44,6 +51,15 @@ class Location(Settings):
             return cls(path=path)
         return cls(hub=hub, revision=revision or None)
 
+    @classmethod
+    def named_by(cls, folder: Path, text: str) -> "Location":
+        """Returns the model that a config in this folder names. It may have been written on another machine."""
+        if cached := re.search(r"models--([^/\\]+?)--([^/\\]+)[/\\]snapshots[/\\](\w+)", text):
+            return cls(hub=f"{cached[1]}/{cached[2]}", revision=cached[3])
+        # A relative path starts where the training ran, which is usually above the folder that it wrote.
+        homes = (home for home in (folder, *folder.parents) if (home / text / "config.json").is_file())
+        return cls.parse(text, next((home for home in homes if (home / text).resolve() != folder), folder))
+
     def __str__(self) -> str:
         return self.hub or str(self.path)
 
@@ -61,7 +77,7 @@ class Location(Settings):
             return folder, self.model_copy(update={"revision": folder.name})
         self.fetch_papers()
         weights = matching(self.path, _SAFE_WEIGHTS) or matching(self.path, _PICKLED_WEIGHTS)
-        fingerprint = fingerprint_files(weights + matching(self.path, _SETTINGS))
+        fingerprint = fingerprint_files(weights + matching(self.path, _FINGERPRINTED))
         if self.fingerprint not in (None, fingerprint):
             raise InputError(f"the files in {self.path} are not the ones that this merge was made from")
         return self.path, self.model_copy(update={"fingerprint": fingerprint})
@@ -87,6 +103,19 @@ def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> lis
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
+def file_stamp(file: Path) -> Stamp:
+    """Returns what changes whenever the file is written to, replaced or removed."""
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def weight_stamps(folder: Path) -> dict[Path, Stamp]:
+    """Returns the stamp of each weight file in a folder."""
+    return {file: file_stamp(file) for file in matching(folder, _SAFE_WEIGHTS) or matching(folder, _PICKLED_WEIGHTS)}
 
 
 def fingerprint_files(files: list[Path]) -> str:

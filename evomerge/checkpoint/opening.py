@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from evomerge.checkpoint.adapter import overlay
 from evomerge.checkpoint.companions import COMPANION_FILES, TOKENIZER_FILES, Companions
 from evomerge.checkpoint.layer_config import stock_config
-from evomerge.checkpoint.location import Location, matching
+from evomerge.checkpoint.location import Location, matching, weight_stamps
 from evomerge.checkpoint.source import Host, Source, SourceTerm
 from evomerge.checkpoint.tensors import Key, Naming, Stored, is_head, list_checkpoint, read_json, same_values
 from evomerge.errors import Faults, InputError, blaming
@@ -40,16 +40,19 @@ class _Opener:
 
     def open(self, location: Location) -> Source:
         if location not in self._opened:
+            # Before the fingerprint, so that no change can slip in between. The Hub's files never change.
+            stamps = weight_stamps(location.path) if location.path else {}
             folder, pinned = location.fetch()
             is_adapter = matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
             opening = self._adapter if is_adapter and (folder / "adapter_config.json").exists() else _checkpoint
-            self._opened[location] = opening(folder, pinned)
+            source = opening(folder, pinned)
+            self._opened[location] = source._replace(stamps={**source.stamps, **stamps})
         return self._opened[location]
 
     def _adapter(self, folder: Path, location: Location) -> Source:
         settings = read_json(folder / "adapter_config.json")
         with blaming("its base"):
-            base = self.open(location.base or self._base_of(settings.get("base_model_name_or_path"), folder))
+            base = self.open(location.base or self._base_of(settings, folder))
         stored = {key: tensor for key, tensor in base.tensors.items() if isinstance(tensor, Stored)}
         if len(stored) < len(base.tensors):
             raise InputError("an adapter's base must be a full checkpoint")
@@ -68,15 +71,24 @@ class _Opener:
         location = location.model_copy(update={"base": base.location})
         return base._replace(location=location, config=config, tensors=tensors, companions=companions, folder=folder)
 
-    def _base_of(self, declared: str | None, folder: Path) -> Location:
-        """What the adapter names, or the recipe's base where that is a copy of it or the name leads nowhere."""
-        named = Location.parse(declared, folder) if declared else None
-        if named is None or (named.path and not named.path.exists()):
-            if self._base is None:
-                raise InputError(f"the adapter names no base that exists here ({declared}); set `base`")
-            return self._base
-        is_copy = self._base and not named.path and Path(str(self._base)).name == Path(str(named)).name
-        return self._base if self._base and is_copy else named
+    def _base_of(self, settings: dict[str, Any], folder: Path) -> Location:
+        """What the adapter names. The recipe's base stands in only for a model of the same name, or for none."""
+        declared, base = settings.get("base_model_name_or_path"), self._base
+        advice = "say where its base is, with {adapter: ..., base: ...}"
+        if not declared:
+            if base is None:
+                raise InputError(f"the adapter does not name it; {advice}")
+            return base
+        named = Location.named_by(folder, declared)
+        if named.hub and settings.get("revision") not in (None, "main"):
+            return named.model_copy(update={"revision": settings["revision"]})
+        exists, last_name = named.path and named.path.exists(), PureWindowsPath(str(named)).name  # either kind of slash
+        if base and not exists and last_name == Path(str(base)).name and not (base.hub and named.revision):
+            return base
+        if (named.hub and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", named.hub)) or (named.path and not exists):
+            other = ", and the recipe's base has another name" if base else ""
+            raise InputError(f"it was trained on {declared}, which is not here{other}; {advice}")
+        return named
 
 
 def _checkpoint(folder: Path, location: Location) -> Source:
@@ -117,7 +129,7 @@ def _language_model(
 
 
 def _companions(folder: Path) -> Companions:
-    return Companions({file.name: file.read_bytes() for file in matching(folder, COMPANION_FILES)})
+    return Companions({file.name: file.read_bytes() for file in matching(folder, COMPANION_FILES)}).without_paths()
 
 
 def _sharing_with(first: Source, source: Source) -> Source:

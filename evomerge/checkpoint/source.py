@@ -9,7 +9,7 @@ import torch
 
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.companions import Companions
-from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.location import Location, Stamp
 from evomerge.checkpoint.rows import Rows
 from evomerge.checkpoint.tensors import Key, Naming, Stored, is_head
 
@@ -36,6 +36,7 @@ class Source(NamedTuple):
     companions: Companions
     folder: Path
     host: Host | None = None
+    stamps: Mapping[Path, Stamp] = {}  # of its weight files, when it was opened
 
     @property
     def depth(self) -> int:

@@ -29,10 +29,11 @@ class Stored(NamedTuple):
 
     def read(self) -> torch.Tensor:
         """Memory-mapped for as long as the tensor lives."""
-        if self.file.endswith(".bin"):
-            return _unpickle(self.file)[self.name].detach().contiguous()
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.name)
+        with blaming(f"{self.file} changed or vanished while it was in use", OSError, SafetensorError, KeyError):
+            if self.file.endswith(".bin"):
+                return _unpickle(self.file)[self.name].detach().contiguous()
+            with safe_open(self.file, "pt") as file:
+                return file.get_tensor(self.name)
 
 
 class Key(NamedTuple):

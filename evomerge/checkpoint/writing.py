@@ -16,7 +16,7 @@ from evomerge.checkpoint.tensors import FLOATS
 from evomerge.errors import InputError
 
 SHARD_BYTES = 5 * 10**9
-_OF_THE_SOURCE = ("dtype", "torch_dtype", "_name_or_path", "auto_map")
+_OF_THE_SOURCE = ("dtype", "torch_dtype", "_name_or_path", "name_or_path", "auto_map")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -39,13 +39,15 @@ def write_checkpoint(
             where = {name: file for file, names in zip(files, shards, strict=True) for name in names}
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-        config = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE}
-        config["dtype"] = str(dtype).removeprefix("torch.")
-        for part in config.keys() & {"text_config", "vision_config"}:
-            config[part] = {key: value for key, value in config[part].items() if key not in _OF_THE_SOURCE}
+        config = _without_origin(config) | {"dtype": str(dtype).removeprefix("torch.")}
         (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         for name, content in companions.items():
             (draft / name).write_bytes(content)
+
+
+def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE}
+    return {key: _without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def check_disk_space(folder: Path, needed: int) -> None:
@@ -55,20 +57,31 @@ def check_disk_space(folder: Path, needed: int) -> None:
 
 
 def check_unused(folder: Path) -> None:
+    if os.path.islink(folder) and not os.path.exists(folder):
+        raise InputError(f"{folder} is a link that leads nowhere; choose another --out")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty; choose another --out")
 
 
 @contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write to, whose files appear in `folder` only once all are written."""
     check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.draft-", dir=folder.parent) as parent:
+    # An empty folder cannot be replaced if it is a mounted volume, or if its parent is read-only.
+    is_fixed = folder.is_dir() and (
+        os.path.ismount(folder)
+        or not os.access(folder.parent, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+    )
+    with tempfile.TemporaryDirectory(
+        prefix=f".{folder.name}.draft-", dir=folder if is_fixed else folder.parent
+    ) as parent:
         draft = Path(parent) / folder.name
         draft.mkdir()
         yield draft
-        os.replace(draft, folder)
+        for moved in list(draft.iterdir()) if is_fixed else [draft]:
+            os.replace(moved, folder / moved.name if is_fixed else folder)
 
 
 def _split(sizes: dict[str, int]) -> list[list[str]]:

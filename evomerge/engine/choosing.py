@@ -15,7 +15,7 @@ from transformers import (
 from evomerge.engine.requests import Options
 from evomerge.engine.scoring import first_maximum
 
-_WITHOUT_EFFECT = {
+WITHOUT_EFFECT = {
     *("_from_model_config", "transformers_version", "bos_token_id", "eos_token_id", "pad_token_id"),
     *("max_length", "max_new_tokens", "use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
 }
@@ -57,5 +57,5 @@ class Chooser(NamedTuple):
 def unsupported_options(generation_config: dict[str, Any], options: Options) -> list[str]:
     """Those that only `generate` itself can honour, such as beams."""
     settings = generation_config | dict(options)
-    others = settings.keys() - set(Chooser._fields) - _WITHOUT_EFFECT
+    others = settings.keys() - set(Chooser._fields) - WITHOUT_EFFECT
     return sorted(key for key in others if settings[key] and (key, settings[key]) != ("num_beams", 1))

@@ -91,6 +91,7 @@ class Engine:
             try:
                 for answers in self._answer(models[done:], batch):
                     done += 1
+                    self.library.check_unchanged()
                     yield answers
             except torch.OutOfMemoryError:
                 if failed_at == done:  # freeing what was cached has not helped
@@ -109,7 +110,9 @@ class Engine:
             while True:
                 spare = 0 if self._has_run_out else self.plan.live + self.plan.cache + self.store.unused_bytes
                 try:
-                    return differentiate(model, requests, objective, spare)
+                    found = differentiate(model, requests, objective, spare)
+                    self.library.check_unchanged()
+                    return found
                 except torch.OutOfMemoryError:
                     if self._has_run_out:
                         self._tighten()

@@ -1,6 +1,6 @@
 """The memory plan: what lives where, decided from headers before anything loads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,12 +10,11 @@ import torch
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.layer_config import stock_config
 from evomerge.checkpoint.rows import Rows
-from evomerge.checkpoint.tensors import Stored
 from evomerge.engine.decoder import key_shape
 from evomerge.engine.packing import BLOCK
 from evomerge.errors import InputError
 from evomerge.merge.library import Library
-from evomerge.merge.terms import Model, Term, entries
+from evomerge.merge.terms import Model, entries, leaves
 
 GPU_CONTEXT_BYTES = 700 << 20
 # Larger batches gain nothing: on a GPU it is saturated, and on a CPU they fall out of its caches.
@@ -143,15 +142,6 @@ def plan_memory(library: Library, device: torch.device, limit: int | None, workl
         sources + expand * expansions, psutil.virtual_memory().available // 2, expand, spread, chunk_tokens,
         pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
     )  # fmt: skip
-
-
-def leaves(term: Term) -> Iterator[Stored]:
-    """The stored tensors of a source's term."""
-    if isinstance(term, Stored):
-        yield term
-    else:
-        parts = term.parts if isinstance(term, Rows) else term
-        yield from (leaf for part in parts if isinstance(part, Stored | Adapted) for leaf in leaves(part))
 
 
 def _usable_bytes(device: torch.device, limit: int | None) -> int:

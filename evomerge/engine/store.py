@@ -10,10 +10,10 @@ from torch import Tensor
 from evomerge.checkpoint.adapter import Adapted
 from evomerge.checkpoint.tensors import Stored
 from evomerge.engine.host_memory import HostMemory
-from evomerge.engine.memory import MemoryPlan, leaves
+from evomerge.engine.memory import MemoryPlan
 from evomerge.engine.streaming import Uploader
 from evomerge.merge.builder import Builder, Statistic
-from evomerge.merge.terms import Blended, Model, Scaled, Term, entries
+from evomerge.merge.terms import Blended, Model, Scaled, Term, entries, leaves
 
 _LEAST_IN_TRANSIT = 1 << 30
 

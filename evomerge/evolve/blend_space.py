@@ -84,6 +84,11 @@ class BlendSpace:
         """Returns the genes with every merge weight multiplied by the factor."""
         return self.clip(np.where(self._is_weight, factor * genes, genes))
 
+    def alone(self, model: str) -> np.ndarray:
+        if not self._is_weight.any() or model not in (*self._inputs, self._blank.base):
+            raise InputError(f"it is '{model}' unchanged, which no weights of this stage give")
+        return self.mixture({model: 1.0})
+
     def corners(self) -> dict[str, np.ndarray]:
         return {name: self.mixture({name: 1.0}) for name in self._inputs if self._is_weight.any()}
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,12 @@ class History:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Those that are whole."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    """Returns the lines that are whole and undamaged."""
+    lines = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

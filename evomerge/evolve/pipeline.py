@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable
+from evomerge.checkpoint.output import Output
 from evomerge.errors import Fault, Faults, InputError, blaming
 from evomerge.evolve.documents import divide
 from evomerge.evolve.evolution import CHECK_EVERY, sample_size
@@ -35,7 +36,8 @@ class Agenda:
     tasks: Sequence[Task]
     stage_tasks: Mapping[str, Sequence[Task]]
     minutes: float | None
-    is_default: bool  # the recipe named no stages
+    is_default: bool  # the recipe asks for the default search
+    is_output_free: bool  # it does not say whose config or tokenizer the result takes
 
     @property
     def every_task(self) -> list[Task]:
@@ -47,6 +49,7 @@ class Findings:
     stages: dict[str, StageOutcome]
     fronts: dict[str, list[Merge]]
     verdict: Verdict | None
+    result: Library  # its last model is the one to write
 
 
 def check_stages(stages: Sequence[Stage], library: Library, faults: Faults) -> None:
@@ -58,7 +61,7 @@ def check_stages(stages: Sequence[Stage], library: Library, faults: Faults) -> N
             if (package := OPTIMIZERS[stage.optimizer].needs) and not find_spec(package):
                 raise InputError(f"`optimizer: {stage.optimizer}` needs {package}: run `pip install {package}`")
         with faults.at("stages", index, "start"), blaming(subject):
-            if stage.start is not None and (space := saved_step(stage).space) != stage.space:
+            if stage.start is not None and (space := saved_step(stage).space) not in (stage.space, "unchanged"):
                 raise InputError(f"it searches {stage.space}, but the merge that it starts from is {space}")
         with faults.at("stages", index), blaming(subject):
             if stage.space == "data_flow":
@@ -111,15 +114,33 @@ def run_search(bench: Workbench, agenda: Agenda) -> Findings:
     for index, stage in enumerate(agenda.stages):
         clock = bench.clock(min(60 * (stage.minutes or math.inf), whole.left / (len(agenda.stages) - index)))
         rivals = list(plain_merges(bench, stage.name).items()) if agenda.is_default else []
-        outcomes[stage.name] = outcome = StageSearch(bench, stage, agenda.stage_tasks[stage.name], clock).run(rivals)
+        is_free = agenda.is_output_free and stage is agenda.stages[-1]
+        search = StageSearch(bench, stage, agenda.stage_tasks[stage.name], clock)
+        outcomes[stage.name] = outcome = search.run(rivals, _published(bench) if is_free else ())
         fronts[stage.name] = [bench.library.describe(point.step) for point in outcome.front]
         bench.library.add(outcome.winner.step)
-    return Findings(outcomes, fronts, _verdict(bench, agenda) if all(task.holdout for task in agenda.tasks) else None)
+    library, kept = bench.library, outcome.winner.step.inputs[0] if outcome.winner.is_as_published else None
+    if kept:
+        library = Library({kept: library.originals[kept]}, Output(dtype=library.output.dtype))
+        library.add(outcome.winner.step)
+    verdict = _verdict(bench, agenda, kept) if all(task.holdout for task in agenda.tasks) else None
+    return Findings(outcomes, fronts, verdict, library)
+
+
+def _published(bench: Workbench) -> list[str]:
+    """The sources that would be scored otherwise with the result's tokenizer. None may cost it its chat template."""
+    library = bench.library
+    return [
+        name
+        for name, source in bench.sources.items()
+        if source.encoder
+        and (library.originals[name].companions.chat_template or not library.template.companions.chat_template)
+    ]
 
 
 def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
     """What people try before they search."""
-    sources, base = list(bench.sources), bench.library.base
+    sources, base = bench.models, bench.library.base
     if len(sources) < 2 or len({bench.library.sources[each].depth for each in [*sources, base or sources[0]]}) > 1:
         return {}
     merges = {"plain average": Blend(name=name, method="linear", models={each: {} for each in sources})}
@@ -130,7 +151,8 @@ def plain_merges(bench: Workbench, name: str) -> dict[str, Step]:
     return dict(merges)
 
 
-def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
+def _verdict(bench: Workbench, agenda: Agenda, kept: str | None) -> Verdict:
+    """`kept` is the source that won as it was published, if one did."""
     last, library = agenda.stages[-1], bench.library
     bench.progress.begin("choosing the best plain merge")
     bench.crew.prefer(library.models[name] for name in library.sources)
@@ -142,9 +164,8 @@ def _verdict(bench: Workbench, agenda: Agenda) -> Verdict:
     bench.progress.begin("scoring the holdout")
     holdout = [Sample(task, tuple(task.holdout)) for task in agenda.tasks]
     rivals = bench.score_sources(holdout)
-    floors = Objective(agenda.tasks, rivals)
     if plain:
         best = max(plain, key=lambda name: objective.standing(tried[name]))
         rivals[best] = bench.score_exactly([plain[best]], holdout)[0]
-    (winner,) = bench.score_exactly(library.steps[-1:], holdout)
-    return judge(winner, rivals, tried, objective, floors, bench.seed)
+    winner = rivals[kept] if kept else bench.score_exactly(library.steps[-1:], holdout)[0]
+    return judge(winner, rivals, tried, objective)

@@ -43,6 +43,12 @@ class RouteSpace:
         self.start = self._join(self._order.start, 0.0)
         self.rates = self._join(0.0, self._scaling.learning_rate)
 
+    def alone(self, model: str) -> np.ndarray:
+        path = [place for place, (name, _) in enumerate(self._layers) if name == model]
+        if not path:
+            raise InputError(f"it is '{model}' unchanged, which is not among this stage's models")
+        return self._join(self._order.encode(path), 0.0)
+
     def corners(self) -> dict[str, np.ndarray]:
         return {}
 

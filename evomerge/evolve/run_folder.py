@@ -1,8 +1,9 @@
-"""The folder that a search writes. Nothing in it is replaced unless the same recipe, budgets aside, put it there."""
+"""The folder that a search writes. Only the same search may go on in it, and a finished one is never lost."""
 
+import json
+import logging
 import math
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,20 +14,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evomerge.checkpoint.location import fingerprint_files
+from evomerge.checkpoint.location import fingerprint_files, matching
 from evomerge.checkpoint.tensors import read_json
-from evomerge.checkpoint.writing import check_unused
+from evomerge.checkpoint.writing import appearing_whole, check_unused
 from evomerge.errors import InputError, blaming
 from evomerge.evolve.history import History, to_json
 from evomerge.memo import Memo
 from evomerge.merge.description import Merge
 
-FORMAT = 1
-CANDIDATES, STEPS = "history.jsonl", "warm_start.jsonl"
-_MARKER = "run.json"
-_BUDGETS = re.compile(r"(\.stages\.\d+)?\.(candidates|minutes)")
-# A project may move to another machine or folder: what these paths hold is pinned by its content.
-_PATHS = re.compile(r"\.base(\..*)?|\.models\..*|.*\.(task_path|data|reward|start|holdout\.\d+)")
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
+_MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"
+_RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml")
 _SECONDS_BETWEEN_BESTS = 5
 
 
@@ -42,42 +43,86 @@ class RunFolder:
         """When the first run here did. Prompts that tell the date keep this one, so that a later run can resume."""
         return datetime.fromisoformat(self._state.setdefault("began", datetime.now().isoformat()))
 
-    def check(self, recipe: dict[str, Any]) -> None:
-        """Refuses a folder that holds anything but a run of this recipe."""
-        if not (self.path / _MARKER).exists():
-            # A search that was killed at once has left only these.
-            is_bare = self.path.is_dir() and set(self.path.iterdir()) <= {self.path / ".lock", *self._drafts()}
-            return None if is_bare else check_unused(self.path)
-        self._state = read_state(self.path)
-        if changed := _first_difference(self._state["recipe"], recipe):
-            raise InputError(f"{self.path} holds a run of another recipe ({changed} differs); choose another --out")
+    def check(self) -> None:
+        """Refuses a folder that holds anything but a run."""
+        if (self.path / _MARKER).exists():
+            self._state = read_state(self.path)
+            return
+        # A search that was killed at once has left only these, and another run's cache is valid for any.
+        harmless = {self.path / ".lock", *self.path.glob(f"{_CACHE}*"), *self._drafts()}
+        if not (self.path.is_dir() and set(self.path.iterdir()) <= harmless):
+            check_unused(self.path)
 
     @contextmanager
-    def claimed(self, recipe: dict[str, Any], inputs: dict[str, Any]) -> Iterator[Memo]:
-        """`inputs` pins the weights and the documents. Yields what earlier runs in this folder have finished."""
+    def claimed(self, recipe: dict[str, Any], fingerprints: dict[str, Any]) -> Iterator[None]:
+        """Locks the folder, and refuses it if it holds the work of a search with other fingerprints."""
         with self.writing():
-            self.check(recipe)
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock = FileLock(self.path / ".lock").acquire(blocking=False)
             except Timeout:
                 raise InputError(f"another search is running in {self.path}") from None
         with lock:
-            if changed := _first_difference(self._state.get("inputs", inputs), inputs):
+            self.check()
+            self._recipe, self._fingerprints = recipe, json.loads(to_json(fingerprints))
+            if self._has_work() and (changed := self._what_changed()):
                 raise InputError(
-                    f"{self.path} holds a run on other weights or documents ({changed} differs); choose another --out"
+                    f"{self.path} holds a run of another recipe, or on other weights or documents ({changed} differs). "
+                    f"Choose another --out; a copy of {_CACHE} in it saves the work that both runs share"
                 )
             if self.model.exists() and self._state.get("model") != self._model_fingerprint():
                 raise InputError(
                     f"{self.model} has changed since the search wrote it; move it, or choose another --out"
                 )
-            with self.writing():
-                for draft in self._drafts():
-                    draft.unlink(missing_ok=True)
-                self._save(format=FORMAT, recipe=recipe, inputs=inputs)
-                (self.path / CANDIDATES).touch()
-            with closing(Memo(self.path / "state.sqlite")) as memo:
-                yield memo
+            yield
+
+    def finished_result(self) -> dict[str, Any] | None:
+        """Returns the result if this search has finished here with the same budgets, and nothing is damaged."""
+        state = self._state
+        if not state.get("finished") or _budgets(state["recipe"]) != _budgets(self._recipe):
+            return None
+        records = self._record_fingerprints()
+        is_whole = state["records"] == records if state["format"] == FORMAT else RESULT in records
+        return read_json(self.path / RESULT) if is_whole and self.model.exists() else None
+
+    @contextmanager
+    def running(self) -> Iterator[Memo]:
+        """Yields the work that earlier runs here have done. What a finished one found is first put in safety."""
+        with self.writing():
+            for draft in self._drafts():
+                draft.unlink(missing_ok=True)
+            if self._has_work() and (self._state.get("finished") or self._state["format"] != FORMAT):
+                self._keep_a_copy()
+            self._state.pop("inputs", None)
+            self._save(format=FORMAT, recipe=self._recipe, fingerprints=self._fingerprints, finished=False)
+            (self.path / CANDIDATES).touch()
+        with closing(Memo(self.path / _CACHE)) as memo:
+            yield memo
+
+    def _has_work(self) -> bool:
+        histories = (self.path / name for name in (CANDIDATES, STEPS))
+        return "model" in self._state or any(file.exists() and file.stat().st_size for file in histories)
+
+    def _what_changed(self) -> str | None:
+        if self._state["format"] == FORMAT:
+            return _first_difference(self._state.get("fingerprints"), self._fingerprints)
+        # Format 1 holds the recipe with its paths, and fingerprints of the models.
+        old = self._state["recipe"] | {"models": self._state["inputs"]["models"]}
+        return _first_difference(*map(_without_paths, (old, self._recipe | {"models": self._fingerprints["models"]})))
+
+    def _keep_a_copy(self) -> None:
+        """The copy is a run folder without its model, which `apply` builds again."""
+        taken = [int(each.name) for each in self.path.glob(f"{_EARLIER}/*") if each.name.isdecimal()]
+        copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
+        with appearing_whole(copy) as draft:
+            for file in matching(self.path, (*_RECORDS, _MARKER, "report.html")):
+                (target := draft / file.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
+        log.info("The run that was in %s is kept in %s.", self.path, copy)
+
+    def _record_fingerprints(self) -> dict[str, str]:
+        files = matching(self.path, _RECORDS)
+        return {file.relative_to(self.path).as_posix(): fingerprint_files([file]) for file in files}
 
     def writing(self) -> AbstractContextManager[None]:
         return blaming(f"cannot write to {self.path}", OSError)
@@ -85,9 +130,7 @@ class RunFolder:
     def record(self, history: str, line: dict[str, Any]) -> bool:
         """Returns whether the line is new, and not one that an earlier run wrote."""
         with self.writing():
-            if (is_new := self._histories[history].add(line)) and self._state.get("finished"):
-                self._save(finished=False)
-        return is_new
+            return self._histories[history].add(line)
 
     def keep_best(self, merge: Callable[[], Merge]) -> None:
         if time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS:
@@ -99,9 +142,12 @@ class RunFolder:
         with self.writing():
             for history in self._histories.values():
                 history.finish()
+            self._replace_model(write_model)
+            for stale in self.path.glob("pareto/*.yaml"):
+                stale.unlink()
             for name, text in files.items():
                 write_whole(self.path / name, text)
-            self._replace_model(write_model)
+            self._save(records=self._record_fingerprints(), finished=True)
 
     def _replace_model(self, write: Callable[[Path], None]) -> None:
         scratch = self.path / ".scratch"
@@ -111,7 +157,7 @@ class RunFolder:
             _flush(file)
         if self.model.exists():
             os.replace(self.model, scratch / "old")
-        self._save(model=self._model_fingerprint(scratch / "new"), finished=True)
+        self._save(model=self._model_fingerprint(scratch / "new"))
         os.replace(scratch / "new", self.model)
         shutil.rmtree(scratch)
 
@@ -140,7 +186,7 @@ def write_whole(path: Path, text: str) -> None:
 
 def read_state(folder: Path) -> dict[str, Any]:
     state = read_json(folder / _MARKER) if (folder / _MARKER).exists() else {}
-    if state.get("format") != FORMAT or "recipe" not in state:
+    if state.get("format") not in range(1, FORMAT + 1) or "recipe" not in state:
         raise InputError(f"{folder} is not a run folder that this evomerge can read")
     return state
 
@@ -150,10 +196,20 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _budgets(recipe: dict[str, Any]) -> list[Any]:
+    return [(part.get("candidates"), part.get("minutes")) for part in (recipe, *recipe["stages"])]
+
+
+def _without_paths(value: Any) -> Any:
+    """Also without budgets. A reward keeps the name of its function."""
+    if isinstance(value, dict):
+        return {key: _without_paths(value[key]) for key in value if key not in ("path", "candidates", "minutes")}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return value.partition(".py:")[2] if isinstance(value, str) and value.startswith(("/", "../")) else value
+
+
 def _first_difference(old: Any, new: Any, place: str = "") -> str | None:
-    are_paths = all(isinstance(each, str) and os.path.isabs(each) for each in (old, new))
-    if _BUDGETS.fullmatch(place) or (are_paths and _PATHS.fullmatch(place)):
-        return None
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):

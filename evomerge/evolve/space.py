@@ -36,6 +36,9 @@ class Space(Protocol):
 
     def encode(self, saved: Step) -> np.ndarray: ...
 
+    def alone(self, model: str) -> np.ndarray:
+        """Returns the genes that give this model unchanged."""
+
     def corners(self) -> dict[str, np.ndarray]:
         """The genes that give each input alone, where the space leads smoothly from one to another."""
 

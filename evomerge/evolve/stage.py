@@ -34,6 +34,7 @@ class Finalist:
     step: Step
     result: Result
     layers: int
+    is_as_published: bool = False  # a source with its own config and tokenizer, and not the result's
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,29 @@ class StageSearch:
         self._best = max(self._inputs, key=lambda name: self._objective.standing(results[name]))
         bench.keep_best(inputs[self._best])
 
-    def run(self, rivals: Sequence[tuple[str, Step]] = ()) -> StageOutcome:
-        """`rivals` are unsearched merges that the winner must also match."""
+    def run(self, rivals: Sequence[tuple[str, Step]] = (), published: Sequence[str] = ()) -> StageOutcome:
+        """`rivals` are unsearched merges to match. The sources in `published` may win with their own tokenizers."""
         bench, stage = self._bench, self._stage
         used = [*self._inputs, *([bench.library.base] if bench.library.base and stage.space == "parameters" else [])]
         bench.crew.prefer(bench.library.models[name] for name in used)
         entrants = [*self._explore(), (f"input {self._best}", Unchanged(name=stage.name, model=self._best)), *rivals]
+        if (base := bench.library.base) and base not in (stage.models or []):
+            entrants.append(("the base", Unchanged(name=stage.name, model=base)))
         bench.progress.begin(f"{stage.name}: scoring the finalists")
         results = bench.score_exactly([step for _, step in entrants], self._selection)
         finalists = [
             Finalist(origin, step, result, len(bench.library.resolve(step).layers))
             for (origin, step), result in zip(entrants, results, strict=True)
         ]
-        winner = max(finalists, key=lambda finalist: self._objective.standing(finalist.result))
+        as_published = [
+            Finalist(f"{name} as published", step, self._baselines[name], len(bench.library.resolve(step).layers), True)
+            for name in published
+            for step in [Unchanged(name=stage.name, model=name)]
+        ]
+        winner = max(
+            sorted(as_published + finalists, key=lambda each: isinstance(each.step, Unchanged)),
+            key=lambda finalist: self._objective.standing(finalist.result),
+        )
         log.info(
             "Stage '%s' chose %s: fitness %.3f on its selection documents.",
             stage.name,
@@ -86,7 +97,7 @@ class StageSearch:
             self._objective.fitness(winner.result),
         )
         front = self._front(finalists) if stage.keeps_a_front else []
-        return StageOutcome(winner, finalists, front, self._candidates, self._objective)
+        return StageOutcome(winner, finalists + as_published, front, self._candidates, self._objective)
 
     def _explore(self) -> list[tuple[str, Step]]:
         bench, stage = self._bench, self._stage
@@ -155,7 +166,8 @@ class StageSearch:
 
     def _saved_start(self, space: Space) -> np.ndarray:
         with blaming(f"stage '{self._stage.name}' cannot start from {self._stage.start}"):
-            return space.encode(saved_step(self._stage))
+            saved = saved_step(self._stage)
+            return space.alone(saved.model) if isinstance(saved, Unchanged) else space.encode(saved)
 
     def _can_learn(self, space: Space, taught: Sequence[Sample]) -> bool:
         is_possible = taught and space.rates.any() and self._bench.crew.is_fast
@@ -191,4 +203,8 @@ def saved_step(stage: Stage) -> Step:
     """The stage of the same name in the merge that this stage starts from, or else its last."""
     assert stage.start is not None
     steps = Merge.read(stage.start).stages
-    return next((step for step in steps if step.name == stage.name), steps[-1])
+    by_name = {step.name: step for step in steps}
+    step = by_name.get(stage.name, steps[-1])
+    while isinstance(step, Unchanged) and step.model in by_name and step.model not in (stage.models or []):
+        step = by_name[step.model]
+    return step

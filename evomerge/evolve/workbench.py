@@ -46,7 +46,8 @@ class Baseline(NamedTuple):
 class Workbench:
     library: Library
     evaluator: Evaluator
-    sources: Mapping[str, Baseline]  # the recipe's models
+    sources: Mapping[str, Baseline]  # the recipe's models, and its base
+    models: Sequence[str]  # the recipe's models alone
     seed: int
     progress: Progress
     forecast: Forecast

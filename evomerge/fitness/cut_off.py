@@ -28,7 +28,7 @@ def check_cut_off(task: Task, baselines: Sequence[Result]) -> None:
             f"on {task.name}, every answer of every source reached the token limit before '{end}'; {_ADVICE}"
         )
     log.warning(
-        "On %s, at least %.0f%% of each source's answers reach the token limit; %s.",
+        "On %s, %.0f%% or more of each source's answers reach the token limit; %s.",
         task.name,
         100 * min(shares),
         _ADVICE,

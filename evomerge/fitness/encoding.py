@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from jinja2 import TemplateError
 from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
@@ -17,8 +16,16 @@ from evomerge.engine.requests import Generate, Likelihood, Tokens
 from evomerge.errors import InputError, blaming, suggestion
 
 _TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_SPECIAL_TOKENS = 4  # the most that a tokenizer adds to a text
 _DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _GENERATION_KEYS = {"until", *_TOKEN_LIMITS, *vars(GenerationConfig())}
+
+
+Truncation = Literal["left", "middle"] | None
+
+
+class TooLong(InputError):
+    """A prompt and its answer do not fit the model's context, and nothing says how to cut the prompt."""
 
 
 class Conversation(str):
@@ -30,16 +37,18 @@ class Conversation(str):
 
 
 class Encoder:
+    """Turns lm-eval's requests into tokens for one tokenizer and context length."""
+
     def __init__(
-        self, tokenizer: Any, config: Any, now: datetime, end_tokens: Sequence[int] = (), sees: bool = False
+        self, tokenizer: Any, config: Any, now: datetime, defaults: dict[str, Any] | None = None, sees: bool = False
     ) -> None:
         """`now` is the date for chat templates that print one. `sees` says that the model takes images.
 
-        `end_tokens` replace those of the result's generation config.
+        `defaults` replace settings of the result's generation config.
         """
         self._now = now
-        self.tokenizer, self._end_tokens, self.sees = tokenizer, tuple(end_tokens), sees
-        self._max_length: int = resolve_max_length(config, tokenizer)
+        self.tokenizer, self._defaults, self.sees = tokenizer, defaults or {}, sees
+        self.max_length: int = resolve_max_length(config, tokenizer)
         self._prefix = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self._prefix_text = tokenizer.decode(self._prefix)
         self._encode = lru_cache(maxsize=8)(self._encode_once)  # a document's choices share their context
@@ -58,7 +67,12 @@ class Encoder:
         prompt.messages, prompt.options, prompt.reply = messages, options, reply
         return prompt
 
-    def likelihood(self, context: str, continuation: str) -> Likelihood:
+    def surely_fits(self, context: str, answer_tokens: int) -> bool:
+        """Tells without tokenising, because no token is shorter than a byte."""
+        return len(self._in_own_template(context).encode()) + answer_tokens + _SPECIAL_TOKENS <= self.max_length
+
+    def likelihood(self, context: str, continuation: str, truncate: Truncation, as_lm_eval: bool = True) -> Likelihood:
+        """Where a token spans the two texts, lm-eval drops it. Without `as_lm_eval`, it is scored."""
         if isinstance(context, Conversation) and context.reply:
             whole = self._apply_template(
                 [*context.messages, context.reply], context.options | {"add_generation_prompt": False}
@@ -69,16 +83,20 @@ class Encoder:
         if not context:
             tokens = tuple(self.tokenizer.encode(continuation, add_special_tokens=False))
             tokens = tokens if tokens[:1] == (self._prefix,) else (self._prefix, *tokens)
-            return self._fitted(tokens[:1], tokens[1:])
+            return self._fitted(tokens[:1], tokens[1:], truncate)
         # Spaces that end the context belong to the continuation's first token.
-        before = self._encode(context.rstrip())
-        return self._fitted(before or (self._prefix,), self._encode(context + continuation)[len(before) :])
+        before, whole_tokens = self._encode(context.rstrip()), self._encode(context + continuation)
+        before = before if as_lm_eval else before[: shared_length(before, whole_tokens)]
+        return self._fitted(before or (self._prefix,), whole_tokens[len(before) :], truncate)
 
     def rolling(self, text: str) -> list[Likelihood]:
-        windows = get_rolling_token_windows(list(self._encode(text)), self._prefix, self._max_length, context_len=1)
-        return [self._fitted(*map(tuple, make_disjoint_window(window))) for window in windows]
+        windows = get_rolling_token_windows(list(self._encode(text)), self._prefix, self.max_length, context_len=1)
+        pairs = map(make_disjoint_window, windows)
+        return [self._fitted(tuple(context), tuple(scored), "left") for context, scored in pairs]
 
-    def generate(self, context: str, settings: dict[str, Any], overrides: dict[str, Any]) -> Generate:
+    def generate(
+        self, context: str, settings: dict[str, Any], overrides: dict[str, Any], truncate: Truncation
+    ) -> Generate:
         for key in overrides.keys() - _GENERATION_KEYS:
             raise InputError(f"generation: unknown key '{key}'.{suggestion(key, _GENERATION_KEYS)}")
         # The task's own limit, and its choice of greedy decoding, give way to what the recipe asks for.
@@ -86,16 +104,16 @@ class Encoder:
         displaced |= {"do_sample", "temperature"} if overrides.keys() & {"do_sample", "temperature"} else set()
         settings = {key: value for key, value in settings.items() if key not in displaced} | overrides
         settings = ({"temperature": 1.0} if overrides.get("do_sample") else {}) | settings
-        options = ({"eos_token_id": self._end_tokens} if self._end_tokens else {}) | normalize_gen_kwargs(settings)
+        options = self._defaults | normalize_gen_kwargs(settings)
         context = self._in_own_template(context)
         stops, max_tokens = tuple(stop for stop in options.pop("until") if stop), options.pop("max_gen_toks")
         if not options["do_sample"]:
             options.pop("temperature", None)
-        if not 0 < max_tokens < self._max_length:
-            raise InputError(f"answers of {max_tokens} tokens do not fit a model that takes {self._max_length} in all")
-        prompt = self._encode(context)[max_tokens - self._max_length :] or (self._prefix,)
+        if not 0 < max_tokens < self.max_length:
+            raise TooLong(f"answers of {max_tokens} tokens do not fit a model that takes {self.max_length} in all")
+        prompt = self._cut(self._encode(context), max_tokens, self.max_length, truncate) or (self._prefix,)
         if (total := options.pop("max_length", None)) is not None:
-            max_tokens = max(1, min(total, self._max_length) - len(prompt))
+            max_tokens = max(1, min(total, self.max_length) - len(prompt))
         for key, value in options.items():
             if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
                 raise InputError(
@@ -116,7 +134,17 @@ class Encoder:
     def _encode_once(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=not text.startswith(self._prefix_text)))
 
-    def _fitted(self, context: Tokens, continuation: Tokens) -> Likelihood:
-        if len(continuation) > self._max_length:
-            raise InputError(f"an answer of {len(continuation)} tokens is longer than the model's {self._max_length}")
-        return Likelihood((context + continuation)[-(self._max_length + 1) :], len(continuation))
+    def _fitted(self, context: Tokens, continuation: Tokens, truncate: Truncation) -> Likelihood:
+        if len(continuation) > self.max_length:
+            raise TooLong(f"an answer of {len(continuation)} tokens is longer than the model's {self.max_length}")
+        # The last token is only predicted, so it takes no place.
+        context = self._cut(context, len(continuation), self.max_length + 1, truncate)
+        return Likelihood(context + continuation, len(continuation))
+
+    def _cut(self, prompt: Tokens, answer_tokens: int, total: int, truncate: Truncation) -> Tokens:
+        if len(prompt) <= (room := total - answer_tokens):
+            return prompt
+        if truncate is None:
+            raise TooLong(f"a prompt of {len(prompt)} tokens and an answer of {answer_tokens} exceed {self.max_length}")
+        start = room // 2 if truncate == "middle" else 0
+        return prompt[:start] + prompt[start - room :]

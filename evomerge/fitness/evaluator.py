@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from evomerge.errors import InputError
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.marks import Marks, Result, Sample
 from evomerge.fitness.references import closeness
+from evomerge.fitness.reward import in_background
 from evomerge.fitness.subject import UNMARKED, Subject
 from evomerge.merge.terms import Model
 
@@ -39,17 +39,16 @@ class Evaluator:
 
         # A reward may wait long on a judge, so it works in a thread while the next model answers. Other metrics stay
         # on this one, because some use signals for their time limits.
-        with ThreadPoolExecutor(1) as judging:
-            waiting: list[Callable[[], Result]] = []
-            for answers in self.journal.answer(models, likelihoods, generations):
-                parts: list[Callable[[], Marks]] = []
-                for sample in samples:
-                    mark = partial(self._mark, sample, answers, place, encoder)
-                    parts.append(judging.submit(mark).result if sample.task.settings.reward else mark)
-                waiting.append(partial(_result, parts, answers))
-                if len(waiting) > has_reward:
-                    yield waiting.pop(0)()
-            yield from (finish() for finish in waiting)
+        waiting: list[Callable[[], Result]] = []
+        for answers in self.journal.answer(models, likelihoods, generations):
+            parts: list[Callable[[], Marks]] = []
+            for sample in samples:
+                mark = partial(self._mark, sample, answers, place, encoder)
+                parts.append(in_background(mark).result if sample.task.settings.reward else mark)
+            waiting.append(partial(_result, parts, answers))
+            if len(waiting) > has_reward:
+                yield waiting.pop(0)()
+        yield from (finish() for finish in waiting)
 
     def recall(
         self, models: Sequence[Model], samples: Sequence[Sample], encoder: Encoder | None = None
@@ -89,9 +88,10 @@ class Evaluator:
             by_subject.setdefault(document.subject, []).append(index)
             if isinstance(response := responses[index][0][0], str):
                 request = document.requests(encoder)[0][0]
-                written[index] = _up_to(
-                    answers.completions[place[id(request)]], response, document.subject.settings.think_end
-                )
+                completion, think_end = answers.completions[place[id(request)]], document.subject.settings.think_end
+                written[index] = _up_to(completion, response, think_end)
+                if document.subject.is_own and completion and _is_still_thinking(completion, think_end):
+                    responses[index] = [[""]]
         for subject, indices in by_subject.items():
             instances = [documents[index].instances for index in indices]
             graded = subject.grade(instances, [responses[index] for index in indices], self.journal.memo)
@@ -117,6 +117,11 @@ def _closeness(reference: Any, answers: Answers, place: dict[int, int]) -> Any:
         return UNMARKED
     found = answers.log_likelihoods[[place[id(request)] for request in reference.requests]]
     return closeness(reference, found) if np.isfinite(found).all() else None
+
+
+def _is_still_thinking(completion: Completion, think_end: str | None) -> bool:
+    """Such a model gave no answer, even if its thoughts end in the right number."""
+    return completion.cut_off and think_end is not None and think_end not in completion.text
 
 
 def _up_to(completion: Completion | None, response: str, think_end: str | None) -> Completion | None:

@@ -1,5 +1,9 @@
 """From the names in a recipe to tasks, with their documents split so that no search sees the holdout."""
 
+import copy
+import math
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,16 +16,22 @@ from evomerge.fitness.document import Document
 from evomerge.fitness.encoding import Encoder
 from evomerge.fitness.own_task import OwnTask
 from evomerge.fitness.settings import FitnessSettings, TaskList, TaskSettings
-from evomerge.fitness.splitting import shuffled, whole_families
-from evomerge.fitness.subject import Subject
+from evomerge.fitness.splitting import assign_families, sample, shuffle, whole_families
+from evomerge.fitness.subject import CODE_SWITCH, Subject, code_execution, hash_row
 from evomerge.fitness.task import Task
 
 _FEWSHOT_SEED = 1234  # lm-eval's, so that prompts are the ones it would use
+_LEAST_TO_SEARCH_ON = 50  # a smaller training split holds only few-shot examples
+_NEEDS_PERMISSION = "executes code that the model writes; pass --allow-code-execution to run it"
 
 
 class TaskLoader:
-    def __init__(self, encoder: Encoder, seed: int, allow_code: bool) -> None:
-        self._encoder, self._seed, self._allow_code = encoder, seed, allow_code
+    """Loads the tasks of one recipe, and remembers what is held out in any of them."""
+
+    def __init__(self, encoder: Encoder, seed: int, allow_code: bool, minutes: float | None) -> None:
+        """No call of a reward may take longer than the search's `minutes`, or than one minute if that is more."""
+        self._reward_seconds = max(60, 60 * (minutes or math.inf))
+        self.encoder, self._seed, self._allow_code = encoder, seed, allow_code
         self._held_out: set[int] = set()
         self._manager = cache(lambda path, defaults: TaskManager(include_path=path, include_defaults=defaults))
 
@@ -30,9 +40,19 @@ class TaskLoader:
         for index, settings in enumerate(fitness.filled()):
             with faults.at("fitness", "tasks", index):
                 tasks[index] = self._load(settings, fitness.task_path)
-        for index, task in tasks.items():
-            with faults.at("fitness", "holdout", *[index] * isinstance(fitness.holdout, list)):
-                self._hold_out(task, fitness, index)
+        for index, task in tasks.items() if isinstance(fitness.holdout, list) else ():
+            with faults.at("fitness", "holdout", index):
+                settings = task.settings.held_out_as(fitness.holdout[index], task.metric)  # type: ignore[index]
+                task.holdout = self._load(settings, fitness.task_path, for_search=False).documents
+        self._order(list(tasks.values()))
+        for task in tasks.values():
+            if not isinstance(fitness.holdout, list) and fitness.holdout:
+                count = max(1, round(fitness.holdout * len(task.documents)))
+                count = whole_families(task.documents, count)
+                task.holdout, task.documents = task.documents[:count], task.documents[count:]
+        families = {document.family for task in tasks.values() for document in task.holdout}
+        for task in tasks.values():
+            self._hide([each for each in task.documents + task.holdout if each.family in families])
         for index, task in tasks.items():
             with faults.at("fitness", "tasks", index):
                 self._without_holdout(task)
@@ -44,45 +64,54 @@ class TaskLoader:
         faults, tasks = Faults(), []
         for index, settings in enumerate(fitness.filled()):
             with faults.at("stages", stage, "fitness", "tasks", index):
-                tasks.append(self._without_holdout(self._load(settings, fitness.task_path or task_path)))
+                self._order([task := self._load(settings, fitness.task_path or task_path)])
+                tasks.append(self._without_holdout(task))
         faults.raise_any()
         return tasks
 
-    def _hold_out(self, task: Task, fitness: FitnessSettings, index: int) -> None:
-        if isinstance(fitness.holdout, list):
-            settings = task.settings.held_out_as(fitness.holdout[index], task.metric)
-            task.holdout = self._load(settings, fitness.task_path, for_search=False).documents
-        elif fitness.holdout:
-            count = max(1, round(fitness.holdout * len(task.documents)))
-            task.holdout = task.documents[: whole_families(task.documents, count)]
-        self._held_out.update(tie for document in task.holdout for tie in document.ties)
+    def _order(self, tasks: Sequence[Task]) -> None:
+        """Families are found across the tasks, so that tasks with the same prompts hold out the same ones."""
+        assign_families([document for task in tasks for document in task.documents + task.holdout])
+        for task in tasks:
+            shuffle(task.documents, self._seed)
+            shuffle(task.holdout, self._seed)
+
+    def _hide(self, documents: Sequence[Document]) -> None:
+        self._held_out.update(key for document in documents for key in document.dedup_keys)
 
     def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
-        if settings.uses_chat and not self._encoder.tokenizer.chat_template:
+        if settings.uses_chat and not self.encoder.tokenizer.chat_template:
             raise InputError(f"'{settings.name}' needs a chat template; let `output.like` name a model that has one")
         if settings.data is not None:
-            members, group = [OwnTask(settings)], None
+            members, group = [OwnTask(settings, self._seed)], None
         else:
             manager = self._find(settings.name, path)
-            with blaming(f"the task '{settings.name}' cannot be loaded", Exception):
-                loaded = manager.load(settings.name)
+            with blaming(f"the task '{settings.name}' cannot be loaded", Exception), code_execution(self._allow_code):
+                try:
+                    loaded = manager.load(settings.name)
+                except ValueError as error:
+                    raise InputError(f"it {_NEEDS_PERMISSION}") if CODE_SWITCH in str(error) else error from None
             members, group = list(loaded["tasks"].values()), loaded["groups"].get(settings.name)
             for member in members:
                 self._check_allowed(member)
-                _choose_split(member, settings.split or (member.config.training_split if for_search else None))
+                _choose_split(member, settings.split or (_training_split(member) if for_search else None))
         averages = (group and group.aggregate_metric_list) or []
         wanted = settings.metric and settings.metric.partition(",")[0]
         average = next((each for each in averages if wanted in (None, each.metric)), None)
         metric = settings.metric or (average and ",".join([average.metric, *(average.filter_list or [])[:1]]))
-        documents = []
+        subjects = []
         for member in members:
-            subject = Subject(member, settings, metric, self._encoder)
-            metric = metric or subject.metric
-            documents += [Document(subject, number, row, self._seed) for number, row in enumerate(member.eval_docs)]
+            subjects.append(Subject(member, settings, metric, self.encoder))
+            metric = metric or subjects[0].metric
+            if subjects[-1].reward:
+                subjects[-1].reward.most_seconds = self._reward_seconds
+        rows = ((subject, *numbered) for subject in subjects for numbered in enumerate(subject.task.eval_docs))
+        limit = settings.limit if settings.data is None else None  # a file's rows have been sampled already
+        documents = [Document(*each, self._seed) for each in sample(rows, limit, self._seed, lambda e: hash_row(e[2]))]
         if not documents:
             raise InputError(f"the task '{settings.name}' has no documents")
         by_size = average.weight_by_size if average else True
-        return Task(settings, shuffled(documents, self._seed)[: settings.limit], [], by_size)
+        return Task(settings, documents, [], by_size)
 
     def _find(self, name: str, path: Path | None) -> Any:
         if path is not None:
@@ -102,37 +131,69 @@ class TaskLoader:
 
     def _check_allowed(self, task: Any) -> None:
         if getattr(task, "UNSAFE_CODE", False) and not self._allow_code:
-            raise InputError(
-                f"{task.task_name} executes code that the model writes; pass --allow-code-execution to run it"
-            )
+            raise InputError(f"{task.task_name} {_NEEDS_PERMISSION}")
 
     def _without_holdout(self, task: Task) -> Task:
-        task.documents = [document for document in task.documents if self._held_out.isdisjoint(document.ties)]
-        if not task.documents:
-            raise InputError(f"every document of '{task.name}' is held out, so there is nothing to search on")
+        hidden = {each.family for each in task.documents if not self._held_out.isdisjoint(each.dedup_keys)}
+        searched = [document for document in task.documents if document.family not in hidden]
+        task.left_out, task.documents = len(task.documents) - len(searched), searched
+        if not searched:
+            raise InputError(
+                f"every document of '{task.name}' is held out, or shares its prompt or its group with one that is, "
+                "so there is nothing to search on"
+            )
         by_subject: dict[Subject, list[Document]] = {}
         for document in sorted(task.documents + task.holdout, key=lambda document: document.number):
             by_subject.setdefault(document.subject, []).append(document)
         for subject, documents in by_subject.items():
-            self._draw_examples(subject, documents)
+            self._draw_examples(subject, documents, searched[0].subject)
+        check_lengths(task, self.encoder)
         for document in task.documents[:1] + task.holdout[:1]:
             document.requests()  # a fault in a template shows now
         return task
 
-    def _draw_examples(self, subject: Subject, documents: list[Document]) -> None:
+    def _draw_examples(self, subject: Subject, documents: list[Document], searched: Subject) -> None:
         """From one stream and in lm-eval's order, as it would draw them."""
         task, config = subject.task, subject.task.config
         count = config.num_fewshot if subject.settings.num_fewshot is None else subject.settings.num_fewshot
-        if not count:
+        if not count or subject.settings.messages or subject.settings.text:
             return
-        task.set_fewshot_seed(_FEWSHOT_SEED)
-        pool = [row for row in task.sampler.fewshot_docs() if self._held_out.isdisjoint(subject.ties(row))]
-        task.sampler.replace_df(pool).fewshot_indices = None
+        # All of a holdout file is held out, so its examples are those of the file that is searched on.
+        pool = self._examples(subject) or self._examples(searched)
+        sampler = copy.copy(task.sampler).set_rnd(_FEWSHOT_SEED).replace_df(pool)
+        sampler.fewshot_indices = None
         source = task.fewshot_cfg.split or config.training_split or config.validation_split or config.test_split
         is_own_pool = source == (config.test_split or config.validation_split) and task.fewshot_cfg.samples is None
         with blaming(f"{subject.name} has too few documents for {count} examples", ValueError, AssertionError):
             for document in documents:
-                document.examples = task.sampler.sample(n=count, eval_doc=document.row if is_own_pool else None)
+                document.examples = sampler.sample(n=count, eval_doc=document.row if is_own_pool else None)
+
+    def _examples(self, subject: Subject) -> list[Any]:
+        def keys(row: Any) -> Sequence[int]:
+            with suppress(Exception):  # examples may have fields and templates of their own
+                return subject.dedup_keys(row)
+            return [hash_row(row)]
+
+        return [row for row in subject.task.sampler.fewshot_docs() if self._held_out.isdisjoint(keys(row))]
+
+
+def check_lengths(task: Task, encoder: Encoder) -> None:
+    """Refuses a user's own prompts that do not fit the model's context, unless the recipe says how to cut them."""
+    documents = task.documents + task.holdout if task.settings.data else []
+    if unfit := [document for document in documents if not document.fits(encoder)]:
+        advice = "" if task.settings.truncate else ", or say which part to cut with `truncate: left` or `middle`"
+        raise InputError(
+            f"{len(unfit)} of the {len(documents)} prompts of '{task.name}' do not fit in {encoder.max_length} tokens "
+            f"with their answers, such as {min(unfit, key=lambda each: each.number).place}. "
+            f"Shorten them or the answers (`max_gen_toks`){advice}"
+        )
+
+
+def _training_split(task: Any) -> str | None:
+    split = task.config.training_split
+    if split in task.dataset and len(task.dataset[split]) < min(_LEAST_TO_SEARCH_ON, len(task.eval_docs)):
+        return None
+    return split
 
 
 def _choose_split(task: Any, split: str | None) -> None:

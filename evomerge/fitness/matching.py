@@ -10,6 +10,11 @@ def first_line(text: str) -> str:
     return text.split("\n")[0].strip()
 
 
+def as_whole_number(text: str) -> str:
+    """Returns 12 for 12.0, which is how pandas and spreadsheets write it, and any other text as it is."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
 def last_number(text: str) -> Decimal | None:
     numbers = _NUMBER.findall(text)
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
@@ -25,4 +30,6 @@ def is_right(response: str, answer: str, match: str, pattern: str | None) -> boo
     if pattern is not None:
         found = by_pattern(response, pattern)
         return found is not None and found in (answer, by_pattern(answer, pattern))
-    return last_number(response) == last_number(answer) if match == "last_number" else first_line(response) == answer
+    if match == "last_number":
+        return last_number(response) == last_number(answer)
+    return first_line(response) in (answer, as_whole_number(answer))

@@ -58,7 +58,8 @@ def given_reference(document: Document) -> Reference | None:
         if target is None:
             return None
         context, task = document.instances[0].args[0], document.subject.task
-        return written_reference(document, ("" if context[-1:].isspace() else task.config.target_delimiter) + target)
+        delimiter = document.row.get("delimiter", "") if document.subject.is_own else task.config.target_delimiter
+        return written_reference(document, ("" if context[-1:].isspace() else delimiter) + target)
     return Text(_likelihoods(document))
 
 
@@ -81,7 +82,7 @@ def written_reference(document: Document, answer: str, cut_off: bool = False) ->
     if document.subject.settings.uses_chat or not request.stops:
         ending = encoder.tokenizer.eos_token
     ending = "" if cut_off else ending
-    likelihood = encoder.likelihood(document.instances[0].args[0], answer + ending)
+    likelihood = encoder.likelihood(document.instances[0].args[0], answer + ending, "left", not document.subject.is_own)
     return Text((likelihood,)) if likelihood.scored else None
 
 

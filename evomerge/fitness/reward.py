@@ -1,12 +1,16 @@
 """A user's function as the metric."""
 
+import ast
 import logging
 import math
+import os
 import runpy
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -17,20 +21,54 @@ log = logging.getLogger(__name__)
 
 BATCH = 64
 PAUSES = (1.0, 4.0, 16.0)  # in seconds, before each further try
+FIRST_REPORT = 15.0  # seconds without an answer; each further report comes after twice as long
+CALL_THREAD = "evomerge-reward"  # the name of a thread that is inside the user's function
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T], name: str | None = None) -> Future[T]:
+    """Runs the work in a thread that nothing has to wait for, so that a run can stop while a judge hangs."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+class _Hung(InputError):
+    pass
 
 
 class Reward:
+    """A user's function that judges written answers. It is called by one thread at a time."""
+
     def __init__(self, file: Path, name: str) -> None:
-        self._label = f"the reward {file.name}:{name}"
+        self._label, self._lock = f"the reward {file.name}:{name}", threading.Lock()
+        self.most_seconds = math.inf  # for one call
         with blaming(f"{self._label} cannot be loaded", Exception):
-            found = {key: value for key, value in runpy.run_path(str(file)).items() if callable(value)}
-        if name not in found:
-            raise InputError(f"{file} has no function '{name}'.{suggestion(name, found)}")
-        self._function = found[name]
-        self._version = file.read_bytes() + name.encode()
+            defined = runpy.run_path(str(file))
+        functions = {key: value for key, value in defined.items() if callable(value)}
+        if name not in functions:
+            raise InputError(f"{file} has no function '{name}'.{suggestion(name, functions)}")
+        self._function, code = functions[name], file.read_bytes()
+        # What decides its values beside the file: what the file states, or else the variables that it names.
+        named = {node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)}
+        outside = {variable: value for variable, value in os.environ.items() if variable in named}
+        outside = {"CACHE_KEY": repr(defined["CACHE_KEY"])} if "CACHE_KEY" in defined else outside
+        self.depends_on = {key: xxhash.xxh3_64_hexdigest(os.fsencode(outside[key])) for key in sorted(outside)}
+        self._version = code + name.encode() + "".join(self.depends_on.values()).encode()
 
     def __call__(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], memo: Memo) -> list[float]:
         """The function is asked only about answers that it has not judged in this run folder."""
+        with self._lock:
+            return self._judge(rows, responses, memo)
+
+    def _judge(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], memo: Memo) -> list[float]:
         pairs = list(zip(rows, responses, strict=True))
         keys = ["reward " + xxhash.xxh3_128_hexdigest(self._version + repr(pair).encode()) for pair in pairs]
         known = {key: memo.get(key) for key in keys}
@@ -46,6 +84,8 @@ class Reward:
         for pause in PAUSES:
             try:
                 return self._ask(pairs)
+            except _Hung:
+                raise
             except Exception as error:  # the user's code may fail in any way
                 log.warning("Trying %s again after %s: %s", self._label, type(error).__name__, error)
                 time.sleep(pause)
@@ -53,9 +93,19 @@ class Reward:
             return self._ask(pairs)
 
     def _ask(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
-        values = [
-            float(value) for value in self._function([dict(row) for row, _ in pairs], [text for _, text in pairs])
-        ]
+        rows, responses = [dict(row) for row, _ in pairs], [text for _, text in pairs]
+        call, waited = (
+            in_background(lambda: [float(value) for value in self._function(rows, responses)], CALL_THREAD),
+            0.0,
+        )
+        while not wait([call], step := min(max(FIRST_REPORT, waited), self.most_seconds - waited)).done:
+            if (waited := waited + step) >= self.most_seconds:
+                raise _Hung(
+                    f"{self._label} has not answered for {waited:.0f} s, which is more than the recipe's `minutes`; "
+                    "once it works, the same command goes on from here"
+                )
+            log.warning("Still waiting for %s, after %.0f s. Ctrl-C stops the search.", self._label, waited)
+        values = call.result()
         if len(values) != len(pairs) or not all(map(math.isfinite, values)):
             raise ValueError(f"it must return {len(pairs)} finite numbers, one for each response, not {values!r:.80}")
         return values

@@ -16,16 +16,18 @@ from pydantic import (
     model_validator,
 )
 
-from evomerge.settings.base import LocalPath, Settings, beside_the_file
+from evomerge.errors import Fault
+from evomerge.settings.base import Invalid, LocalPath, Settings, beside_the_file
 
-_KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text")
+UNSETTLED = "???"  # what `init` writes where it cannot tell what the user means
+_KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text", "target_delimiter")
 
 
 def _file_or_dataset(given: Any, info: ValidationInfo) -> Path | str:
     if not isinstance(given, str):
         raise ValueError("give a file, or a dataset on the Hub")
     path = beside_the_file(Path(given), info)
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and not re.search(r"\.[a-zA-Z]{3,7}$", given)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and not re.search(r"\.([a-zA-Z]{3,7}|gz)$", given)
     return given if is_hub_id and not path.is_file() else path
 
 
@@ -44,7 +46,7 @@ Data = Annotated[str | Path, BeforeValidator(_file_or_dataset, json_schema_input
 Function = Annotated[
     tuple[Path, str],
     BeforeValidator(_function_in_file, json_schema_input_type=str),
-    PlainSerializer(lambda f: f"{f[0]}:{f[1]}"),
+    PlainSerializer(lambda f: f"{f[0]}:{f[1]}", when_used="json"),
 ]
 Label = Annotated[str, BeforeValidator(_as_label, json_schema_input_type=str | float | bool)]
 
@@ -65,6 +67,7 @@ class SharedSettings(Settings):
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     think_end: Annotated[str, Field(min_length=1)] | None = None
     generation: dict[str, JsonValue] = Field(default_factory=dict)
+    truncate: Literal["left", "middle"] | None = None
 
 
 class TaskSettings(SharedSettings):
@@ -80,10 +83,11 @@ class TaskSettings(SharedSettings):
     prompt: str | None = None
     answer: str | None = None
     choices: list[Label] | str | None = None
-    match: Literal["exact", "last_number"] = "exact"
+    match: Literal["exact", "last_number", "likelihood"] = "exact"
     pattern: str | None = None
     messages: str | None = None
     text: str | None = None
+    target_delimiter: str | None = None
 
     @property
     def uses_chat(self) -> bool:
@@ -98,6 +102,13 @@ class TaskSettings(SharedSettings):
         """The settings of this task's holdout: another task, or for a user's file another file."""
         place = {"data": other} if self.data is not None else {"name": other}
         return self.model_copy(update=place | {"split": None, "metric": self.metric or metric})
+
+    @model_validator(mode="after")
+    def _settled(self) -> Self:
+        message = f"`init` could not tell what this should be; replace {UNSETTLED} as the comment beside it says"
+        if faults := [Fault((key,), message) for key in _KEYS_OF_A_FILE if getattr(self, key) == UNSETTLED]:
+            raise Invalid(faults)
+        return self
 
     @model_validator(mode="after")
     def _one_kind_of_task(self) -> Self:
@@ -116,8 +127,8 @@ class TaskSettings(SharedSettings):
             raise ValueError("'prompt' needs an 'answer' or a 'reward'")
         if len(given & {"choices", "match", "pattern"}) + bool(self.reward) > 1:
             raise ValueError("give only one of 'choices', 'match', 'pattern' and 'reward'")
-        if isinstance(self.data, Path) and (self.split or self.subset):
-            raise ValueError("'split' and 'subset' belong to a dataset on the Hub, not to a file")
+        if "messages" in given and self.num_fewshot:
+            raise ValueError("'messages' takes no few-shot examples; put them in the conversations")
         try:
             re.compile(self.pattern or "")
         except re.error as error:
@@ -158,6 +169,8 @@ class FitnessSettings(TaskList):
     @field_validator("holdout", mode="before", json_schema_input_type=float | list[str] | str)
     @classmethod
     def _share_or_names(cls, holdout: Any) -> Any:
+        if isinstance(holdout, str) and (share := re.fullmatch(r"(\d*[.,]?\d+) ?(%?)", holdout.strip())):
+            holdout = float(share[1].replace(",", ".")) / (100 if share[2] else 1)
         if isinstance(holdout, int | float) and not 0 <= holdout < 1:
             raise ValueError(f"a share of the documents must be at least 0 and below 1, not {holdout}")
         return [holdout] if isinstance(holdout, str) else holdout

@@ -1,9 +1,11 @@
 """A task of the recipe: one lm-eval task or a whole group, with its documents."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from evomerge.errors import InputError
 from evomerge.fitness.document import Document
@@ -18,6 +20,7 @@ class Task:
     documents: list[Document]  # all that a search may see, in an order shuffled by the seed
     holdout: list[Document]
     weight_by_size: bool  # how a group averages its tasks
+    left_out: int = 0  # documents that are not searched on, because a copy of them is held out
     references: dict[Document, Reference | None] = field(default_factory=dict)
 
     @property
@@ -58,6 +61,23 @@ class Task:
                 return math.nan
             if value is not UNMARKED:
                 by_subject.setdefault(document.subject, []).append(value)
+        return self._average(by_subject)
+
+    def scores_of_parts(
+        self, documents: Sequence[Document], values: Sequence[Any], masks: Iterable[np.ndarray]
+    ) -> Iterator[float]:
+        """Yields the score of the documents that each mask selects. For many masks, this is quicker than `score`."""
+        is_sound, boxed = all(value is not None for value in values), np.fromiter(values, object, len(values))
+        places: dict[Subject, list[int]] = {}
+        for index, (document, value) in enumerate(zip(documents, values, strict=True)):
+            if is_sound and value is not UNMARKED:
+                places.setdefault(document.subject, []).append(index)
+        arrays = {subject: np.array(indices) for subject, indices in places.items()}
+        for mask in masks:
+            parts = {subject: boxed[indices[mask[indices]]].tolist() for subject, indices in arrays.items()}
+            yield self._average({subject: part for subject, part in parts.items() if part})
+
+    def _average(self, by_subject: dict[Subject, list[Any]]) -> float:
         if not by_subject:
             return math.nan
         shares = [len(values) if self.weight_by_size else 1 for values in by_subject.values()]

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from evomerge.checkpoint.writing import write_checkpoint
 from evomerge.merge.builder import Builder
+from evomerge.merge.finite import checked
 from evomerge.merge.library import Library
 from evomerge.merge.terms import Model
 
@@ -15,11 +18,17 @@ def export(library: Library, builder: Builder, folder: Path, papers: Mapping[str
     form = library.form_of(model)
     by_key = dict(model.items())
     config, terms = form.whole(by_key)
+
+    def compute(name: str) -> torch.Tensor:
+        tensor = builder.build(terms[name])
+        library.check_unchanged()
+        return checked(tensor, name, terms[name], library)
+
     write_checkpoint(
         folder,
         {name: term.shape for name, term in terms.items()},
         library.dtype,
-        lambda name: builder.build(terms[name]),
+        compute,
         config,
         {**form.companions, **(papers or {})},
     )

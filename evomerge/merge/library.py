@@ -7,7 +7,7 @@ import torch
 from evomerge.checkpoint.alignment import align
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.layer_config import check_movable, layer_traits, restacked, with_layer_lists
-from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.location import Location, file_stamp
 from evomerge.checkpoint.opening import open_sources
 from evomerge.checkpoint.output import Output
 from evomerge.checkpoint.source import Source
@@ -53,6 +53,21 @@ class Library:
     def result(self) -> Model:
         """The last model, as it would be written."""
         return self.folded(next(reversed(self.models.values())))
+
+    @property
+    def unchanged_source(self) -> str | None:
+        """The source whose weights the result has, if it is no merge at all."""
+        result = self.result
+        return next((name for name in self.sources if self.models[name] == result), None) if self.steps else None
+
+    def check_unchanged(self) -> None:
+        """Raises if a source's file was written to or removed since it was opened."""
+        for name, source in self.originals.items():
+            if changed := [file for file, stamp in source.stamps.items() if file_stamp(file) != stamp]:
+                raise InputError(
+                    f"{changed[0]}, of the source '{name}', changed while it was in use. Nothing computed since is "
+                    "kept; once the file is as it was, the same command goes on from here"
+                )
 
     def original(self, name: str) -> Model:
         """A source as it was published: with its own vocabulary, and to be run under its own config."""

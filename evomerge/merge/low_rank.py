@@ -1,6 +1,7 @@
 """A merged matrix as its base plus two thin factors."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,16 @@ class Approximation(NamedTuple):
     missed: float  # and of what the factors leave out
 
 
-def factorise(term: Term, base: Term, builder: Builder, rank: int | None) -> Approximation:
-    """Exact where the term is a weighted sum of plain adapters on the base, and `rank` allows it."""
+def factorise(
+    term: Term, base: Term, builder: Builder, rank: int | None, check: Callable[[torch.Tensor], torch.Tensor]
+) -> Approximation:
+    """Exact where the term is a weighted sum of plain adapters on the base, and `rank` allows it.
+
+    `check` refuses what is not finite, before a decomposition would fail on it.
+    """
     shares = _shares(term, base)
     if shares is None:
-        change = builder.build(term).float() - builder.operand(base)
+        change = check(builder.build(term).float() - builder.operand(base))
         rank = min(rank or DEFAULT_RANK, *change.shape)
         with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if change.is_cuda else []):
             torch.manual_seed(0)
@@ -38,7 +44,7 @@ def factorise(term: Term, base: Term, builder: Builder, rank: int | None) -> App
         up, down = (down.T, up.T) if adapter.transposed else (up, down)
         ups.append(up * (share * adapter.scale))
         downs.append(down)
-    exact = Factors(torch.cat(ups, 1), torch.cat(downs))
+    exact = Factors(check(torch.cat(ups, 1)), check(torch.cat(downs)))
     (outer, left), (inner, right) = torch.linalg.qr(exact.up), torch.linalg.qr(exact.down.T)
     left, sizes, right = torch.linalg.svd(left @ right.T, full_matrices=False)
     if rank is None or rank >= len(exact.down):

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from evomerge.checkpoint.layer_config import Traits
+from evomerge.checkpoint.rows import Rows
 from evomerge.checkpoint.source import SourceTerm
-from evomerge.checkpoint.tensors import Key
+from evomerge.checkpoint.tensors import Key, Stored
 
 
 class Blended(NamedTuple):
@@ -66,6 +67,16 @@ class Model(NamedTuple):
     def distinct_size(self) -> int:
         """The number of parameters, with a tensor that is used twice counted once."""
         return sum(map(entries, {term for _, term in self.items()}))
+
+
+def leaves(term: Any) -> Iterator[Stored]:
+    """Yields the stored tensors that a term is computed from."""
+    if isinstance(term, Stored):
+        yield term
+    elif isinstance(term, Rows):
+        yield from leaves(term.parts)
+    elif isinstance(term, tuple):
+        yield from (leaf for part in term for leaf in leaves(part))
 
 
 def entries(term: Term) -> int:

@@ -17,6 +17,13 @@ from evomerge.settings.base import Invalid, Settings, folder_of
 
 BASE = "base"
 MOST_PARTS = 256  # models, or stages
+_DEFAULT_STAGE = {"name": "merge", "space": "parameters"}
+
+
+def _with_method(stage: Any, base: Any) -> Any:
+    """Without a base there are no task vectors, so a blend that names no method averages the models."""
+    is_blend = isinstance(stage, dict) and stage.get("space") == "parameters"
+    return {"method": "linear"} | stage if is_blend and not base else stage
 
 
 class _Adapter(TypedDict):
@@ -54,12 +61,18 @@ class Recipe(Settings):
 
     def filled_stages(self) -> list[Stage]:
         """The stages, each with its models named."""
-        default = {"name": "merge", "space": "parameters", "method": "task_arithmetic" if self.base else "linear"}
         stages: list[Stage] = []
-        for stage in self.stages or [Stage.model_validate(default)]:
+        for stage in self.stages or [Stage.model_validate(_with_method(_DEFAULT_STAGE, self.base))]:
             models = stage.models or [*(previous.name for previous in stages[-1:]), *self.models]
             stages.append(stage.model_copy(update={"models": models}))
         return stages
+
+    @property
+    def is_default_search(self) -> bool:
+        """Whether the stages, if there are any, say no more than a name and a budget."""
+        ours, default = (each.filled_stages() for each in (self, self.model_copy(update={"stages": None})))
+        unimportant = {"name", "candidates", "minutes"}
+        return [stage.model_dump(exclude=unimportant) for stage in ours] == [default[0].model_dump(exclude=unimportant)]
 
     def filled(self) -> dict[str, Any]:
         """The recipe as plain values, with its defaults filled in."""
@@ -77,6 +90,13 @@ class Recipe(Settings):
         output = self.output.model_dump(mode="json", exclude_defaults=True)
         return places | rest | {"stages": stages, "fitness": _filled_fitness(self.fitness), "output": output}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_methods(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("stages"), list):
+            return given | {"stages": [_with_method(stage, given.get("base")) for stage in given["stages"]]}
+        return given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if faults := [*self._faults_in_names(), *self._faults_in_stages()]:
@@ -92,8 +112,8 @@ class Recipe(Settings):
         lists: dict[Place, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
         for place, fitness in ({(): self.fitness} | lists).items():
             for index, task in enumerate(fitness.tasks if fitness else []):
-                if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.models:
-                    message = f"unknown model '{floor.source}'.{suggestion(floor.source, self.models)}"
+                if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.locations:
+                    message = f"unknown model '{floor.source}'.{suggestion(floor.source, self.locations)}"
                     yield Fault((*place, "fitness", "tasks", index, "at_least"), message)
 
     def _faults_in_stages(self) -> Iterator[Fault]:

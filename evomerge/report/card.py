@@ -1,5 +1,6 @@
 """The model card, and the saved merge that goes with it. Neither holds a local path."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -16,7 +17,10 @@ from evomerge.settings.yaml_file import to_yaml
 
 
 def papers(
-    library: Library, summary: dict[str, Any] | None = None, adapter_on: Location | None = None
+    library: Library,
+    summary: dict[str, Any] | None = None,
+    adapter_on: Location | None = None,
+    adapter_error: float = 0.0,
 ) -> dict[str, bytes]:
     """`summary` is what result.json holds."""
     merge = library.describe()
@@ -38,8 +42,10 @@ def papers(
         "license": set(licences.values()).pop() if len(set(licences.values())) == 1 else None,
         "tags": ["merge", "evomerge"],
     }
+    adapter_options = ["--adapter"] if adapter_on else []
+    adapter_options += [f"--max-error {math.ceil(adapter_error * 100) / 100}"] if adapter_error else []
     options = [f"--source {shlex.quote(f'{name}=FOLDER')}" for name in reversed(local.values())]
-    command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options, *["--adapter"] * bool(adapter_on)])
+    command = " ".join(["evomerge apply merge.yaml --out rebuilt", *options, *adapter_options])
     text = _TEMPLATES.get_template("card.md").render(
         metadata=Markup(to_yaml({key: value for key, value in metadata.items() if value})),
         sources=named,
@@ -47,7 +53,10 @@ def papers(
         licences=licences,
         steps=map(_step, merge.stages),
         summary=summary,
+        unchanged=library.unchanged_source,
         is_adapter=bool(adapter_on),
+        adapter_base=adapter_on and local.get(adapter_on),
+        adapter_error=f"{adapter_error:.1%}" if adapter_error else None,
         command=Markup(" ".join(command.splitlines())),
         has_local_sources=bool(local),
     )

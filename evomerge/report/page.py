@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import jinja2
 
 from evomerge.checkpoint.tensors import read_json
-from evomerge.errors import blaming
+from evomerge.errors import InputError, blaming
 from evomerge.evolve.history import read_lines
 from evomerge.evolve.run_folder import CANDIDATES, STEPS, read_state, write_whole
-from evomerge.merge.description import Blend, Coefficient, Merge, Route
+from evomerge.merge.description import Blend, Coefficient, Merge, Route, Step
 from evomerge.report import figures
 
 PAGE = "report.html"
@@ -20,8 +21,10 @@ PAGE = "report.html"
 
 def write_page(folder: Path) -> Path:
     state = read_state(folder)
-    result = read_json(folder / "result.json") if state.get("finished") else None
-    steps = Merge.read(folder / "merge.yaml").stages if (folder / "merge.yaml").exists() else ()
+    result = read_json(folder / "result.json") if state.get("finished") and (folder / "result.json").exists() else None
+    steps: tuple[Step, ...] = ()
+    with suppress(InputError):  # a search that has none yet, or a damaged one, writes it again
+        steps = Merge.read(folder / "merge.yaml").stages
     candidates, climbs = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
     page = _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,

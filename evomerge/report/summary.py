@@ -1,5 +1,6 @@
 """What a search found, as `result.json` holds it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,26 +11,32 @@ from evomerge.evolve.stage import Finalist, StageOutcome
 from evomerge.fitness.document import Document
 
 
-def summarise(findings: Findings, agenda: Agenda, seconds: float) -> dict[str, Any]:
+def summarise(findings: Findings, agenda: Agenda, unchanged: str | None, seconds: float) -> dict[str, Any]:
+    """Returns what result.json holds. `unchanged` names the source that won as it is, if one did."""
     verdict = findings.verdict
-    sentences = [
+    sentences = (
+        [f"The search found no merge better than {unchanged} alone, so the result has its weights, unchanged."]
+        if unchanged
+        else []
+    )
+    judged = (
         verdict.sentence if verdict else "Nothing was held out, so there is no telling whether the merge is better."
-    ]
+    )
+    sentences.append(re.sub(r"\b([Tt])he merge\b", r"\1he result", judged) if unchanged else judged)
     for name, outcome in findings.stages.items():
         if not outcome.objective.standing(outcome.winner.result)[0]:
             sentences.append(f"No finalist of stage '{name}' met every floor; the closest trade-off was kept.")
     for task, share in verdict.winner.cut_off.items() if verdict else []:
         if share:
             sentences.append(f"On {task}, {share:.1%} of its answers were cut off at the token limit.")
-    for floor in verdict.floors if verdict else []:
-        sentences.append(
-            f"The floor of {floor.floor:.3f} on {floor.task} {'holds' if floor.holds else 'is missed'}: "
-            f"{floor.score:.3f} (95% interval {floor.low:.3f} to {floor.high:.3f})."
-        )
+    for task, count in verdict.truncated.items() if verdict else []:
+        if count:
+            sentences.append(f"On {task}, {count} held-out prompts were too long for the model, and were truncated.")
     return {
         "format": FORMAT,
         "verdict": verdict.word if verdict else None,
         "summary": " ".join(sentences),
+        "unchanged": unchanged,
         "holdout": verdict and {k: v for k, v in asdict(verdict).items() if k not in ("word", "sentence")},
         "stages": [_stage(name, outcome) for name, outcome in findings.stages.items()],
         "tasks": [
