@@ -44,8 +44,10 @@ class Document:
     @property
     def is_truncated(self) -> bool:
         """Whether the result's tokenizer and context length cut the prompt."""
-        self.requests()
-        return self.subject.encoder in self._truncated_by
+        encoder = self.subject.encoder
+        if encoder in self._requests or not self._surely_fits(encoder):
+            self.requests()
+        return encoder in self._truncated_by
 
     def fits(self, encoder: Encoder) -> bool:
         """Returns whether the prompt and its answer fit the context, after any cut that the recipe asks for."""
