@@ -1,7 +1,7 @@
 """Evolutionary merging of language models."""
 
-from evomerge.api.public import apply, search
-from evomerge.api.results import Applied, Generation, Run
+from evomerge.api import apply, search
 from evomerge.errors import InputError
+from evomerge.results import Applied, Generation, Run
 
 __all__ = ["Applied", "Generation", "InputError", "Run", "apply", "search"]

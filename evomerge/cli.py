@@ -17,10 +17,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from evomerge.api import public
-from evomerge.api.options import Options, in_bytes
+from evomerge import api
 from evomerge.errors import InputError
-from evomerge.report.logs import logging_to_stderr
+from evomerge.logs import logging_to_stderr
+from evomerge.runtime.options import Options, in_bytes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -59,9 +59,9 @@ def init(
     out: Annotated[Path, Option(help="A new file for the recipe.")] = Path("recipe.yaml"),
 ) -> None:
     """Write a commented recipe for these models."""
-    from evomerge.api import initialising
+    from evomerge.commands.init import write_recipe
 
-    base = initialising.init(models, data or [], out)
+    base = write_recipe(models, data or [], out)
     print(f"Wrote {out}, " + (f"with {base} as the base." if base else "with no base: the models name none in common."))
     print(f"Edit its tasks and their prompts, then run: evomerge check {shlex.quote(str(out))}")
 
@@ -77,13 +77,13 @@ def check(
 ) -> None:
     """Find a recipe's faults without loading weights; print its defaults, a prompt of each task, and what it needs."""
     options = Options(device, in_bytes(max_memory), allow_code_execution, workers)
-    from evomerge.recipe.files import open_recipe
+    from evomerge.recipe.loading import open_recipe
 
-    reading = open_recipe(recipe, task_path)
-    from evomerge.api import checking
+    validation = open_recipe(recipe, task_path)
+    from evomerge.commands.check import check_recipe
 
     with redirect_stdout(sys.stderr):  # a task's own code may print
-        text = checking.check(reading, options)
+        text = check_recipe(validation, options)
     print(text, end="", flush=True)
     print(f"No faults. To start: evomerge search {shlex.quote(str(recipe))}", file=sys.stderr)
 
@@ -102,18 +102,18 @@ def search(
     """Search for the best merge, and write it with its verdict to a run folder. The same command resumes."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run = public.search(
+        run = api.search(
             recipe, out, device=device, max_memory=max_memory, workers=workers, ray_address=ray_address,
             task_path=task_path, allow_code_execution=allow_code_execution,
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
-        if (best := public.run_folder(recipe, out) / "merge.yaml").exists():
+        if (best := api.run_folder(recipe, out) / "merge.yaml").exists():
             print(f"For the best merge so far: evomerge apply {shlex.quote(str(best))} --out FOLDER", file=sys.stderr)
         raise
     finally:
         signal.signal(signal.SIGTERM, before)
-    from evomerge.report.tables import print_summary
+    from evomerge.run.terminal import print_summary
 
     print_summary(run.result)
     print(f"The model is in {run.model}, and the report in {run.report}.")
@@ -128,14 +128,14 @@ def apply(
     rank: Annotated[int | None, Option(help="The adapter's highest rank.", show_default="exact, or else 32")] = None,
     max_error: Annotated[
         float, Option(help="The largest share of the merge's change that an adapter may miss.")
-    ] = public.MAX_ERROR,
+    ] = api.MAX_ERROR,
     device: Device = None,
 ) -> None:
     """Build a saved merge or a mergekit config. It needs no task, no GPU and little memory."""
     if not all("=" in pair for pair in source or []):
         raise typer.BadParameter("write it as NAME=FOLDER", param_hint="--source")
     moved = {name: folder for name, _, folder in (pair.partition("=") for pair in source or [])}
-    applied = public.apply(merge, out, sources=moved, adapter=adapter, rank=rank, max_error=max_error, device=device)
+    applied = api.apply(merge, out, sources=moved, adapter=adapter, rank=rank, max_error=max_error, device=device)
     if applied.error and applied.worst_error:
         module, worst = applied.worst_error
         print(f"The adapter misses {applied.error:.1%} of the merge's change to the base, and {worst:.1%} in {module}.")
@@ -157,15 +157,15 @@ def evaluate(
 ) -> None:
     """Score models on every document of the recipe's tasks that is not held out."""
     options = Options(device, in_bytes(max_memory), allow_code_execution)
-    from evomerge.recipe.files import open_recipe
+    from evomerge.recipe.loading import open_recipe
 
-    settings = open_recipe(recipe, task_path).sound()
-    from evomerge.api import evaluating
-    from evomerge.evolve.history import to_json
-    from evomerge.report.tables import print_scores
+    settings = open_recipe(recipe, task_path).validated()
+    from evomerge.commands.eval import score_models
+    from evomerge.run.history import to_json
+    from evomerge.run.terminal import print_scores
 
     with redirect_stdout(sys.stderr):
-        scores = evaluating.evaluate(settings, models, options, holdout)
+        scores = score_models(settings, models, options, holdout)
     if as_json:
         print(to_json(scores))
     else:
@@ -175,15 +175,15 @@ def evaluate(
 @app.command()
 def report(folder: Annotated[Path, Argument(metavar="DIR", help="A run folder.")]) -> None:
     """Draw the report of a finished or running search."""
-    from evomerge.report.page import write_page
+    from evomerge.run.report import write_report
 
-    print(f"The report is in {write_page(folder)}.")
+    print(f"The report is in {write_report(folder)}.")
 
 
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a recipe, for editors."""
-    from evomerge.recipe.schema import recipe_schema
+    from evomerge.recipe.recipe import recipe_schema
 
     print(json.dumps(recipe_schema(), indent=2))
 

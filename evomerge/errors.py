@@ -9,8 +9,13 @@ Place = tuple[str | int, ...]  # the keys that lead to a value in a file
 
 
 class Fault(NamedTuple):
+    """One thing that is wrong in a file, and where."""
+
     place: Place
     message: str
+    meant: str | None = None  # the name that a misspelt one is closest to
+    is_key: bool = False  # it is the place's last key that is unknown, and not its value
+    needs: tuple[str, ...] = ()  # keys or names whose absence alone would explain it
 
 
 class InputError(Exception):
@@ -47,12 +52,20 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
 
 
+def unknown_name(place: Place, kind: str, name: str, known: Iterable[str]) -> Fault:
+    """Returns the fault of a name that is not among the known ones, with the nearest of those."""
+    names = list(known)
+    return Fault(
+        place, f"unknown {kind} '{name}'.{suggestion(name, names)}", nearest(name, names), kind == "key", (name,)
+    )
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name[:200], list(known), n=1)), None)
 
 
 @contextmanager
-def blaming(subject: str, *causes: type[Exception]) -> Iterator[None]:
+def error_context(subject: str, *causes: type[Exception]) -> Iterator[None]:
     """Report a library's failure on the user's input, or our own, as a fault of `subject`."""
     try:
         yield

@@ -20,9 +20,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import matplotlib.figure  # noqa: F401
 import tiny
 
-import evomerge.api.searching  # imported once here, so that each forked search starts at once
 import evomerge.cli
-from evomerge.merge.description import Merge
+import evomerge.commands.search  # imported once here, so that each forked search starts at once
+from evomerge.merge.saved import SavedMerge
 
 STAGES = [
     {"name": "blend", "space": "parameters", "method": "dare_ties", "warm_start": 6, "candidates": 24},
@@ -77,7 +77,7 @@ def check_recovery(recipe, out, expected):
     for file in out.glob("*.json"):
         json.loads(file.read_bytes())
     if (out / "merge.yaml").exists():
-        Merge.read(out / "merge.yaml")
+        SavedMerge.read(out / "merge.yaml")
     if (out / "model").exists():
         assert (out / "model" / "model.safetensors").read_bytes() == expected[0]
     assert run(recipe, out)[0] == 0, (recipe.parent / "log").read_text()

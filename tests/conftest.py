@@ -15,7 +15,7 @@ from parts import take_fallbacks
 from simulated_gpu import Card, simulated_gpu
 
 from evomerge.cli import main
-from evomerge.engine import attention
+from evomerge.engine.native import attention
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

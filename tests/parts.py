@@ -2,22 +2,29 @@
 
 from dataclasses import replace
 
-from evomerge import fallback
+from evomerge import logs
+from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location
-from evomerge.checkpoint.opening import open_sources
 from evomerge.checkpoint.output import Output
 from evomerge.engine.engine import Engine
-from evomerge.engine.memory import Workload, plan_memory
-from evomerge.merge.builder import Builder
-from evomerge.merge.description import Blend
+from evomerge.engine.memory_plan import Workload, plan_memory
+from evomerge.fitness.evaluator import Evaluator
 from evomerge.merge.devices import choose_device
 from evomerge.merge.export import export
-from evomerge.merge.library import Library
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.materializer import Materializer
+from evomerge.merge.saved import Blend
+from evomerge.merge.sources import Sources
+from evomerge.runtime.clock import WorkClock
+from evomerge.runtime.codec import ModelCodec
+from evomerge.runtime.executor import LocalExecutor
+from evomerge.runtime.result_cache import ResultCache
+from evomerge.runtime.sqlite_cache import SqliteCache
 
 
-def library_of(folder, *names, **output):
+def sources_of(folder, *names, **output):
     locations = {name: Location(path=folder / name) for name in names}
-    return Library(
+    return Sources(
         open_sources(locations, locations.get("base")), Output(**output), "base" if "base" in names else None
     )
 
@@ -27,19 +34,34 @@ def blend_of(method, weights, name="blend", **keys):
     return Blend(name=name, method=method, base=base, models={k: {"weight": w} for k, w in weights.items()}, **keys)
 
 
-def engine_of(library, compiled=False, **changes):
+def engine_of(sources, compiled=False, **changes):
     """On the GPU, real or simulated, if there is one."""
-    plan = replace(plan_memory(library, choose_device(None), None, Workload([96] * 64)), **changes)
-    return Engine(library, library.template.tokenizer(), plan, compiled)
+    plan = replace(plan_memory(sources, choose_device(None), None, Workload([96] * 64)), **changes)
+    return Engine(sources, sources.template.tokenizer(), plan, compiled)
 
 
 def take_fallbacks():
     """Those announced since the last call. A test on a GPU fails if it leaves any."""
-    announced = sorted(fallback._announced)
-    fallback._announced.clear()
+    announced = sorted(logs._announced)
+    logs._announced.clear()
     return announced
 
 
-def write(library, folder):
-    export(library, Builder(choose_device(None), library.dtype), folder)
+def resolve(sources, stage):
+    return MergeGraph.of(sources).resolve(stage)
+
+
+def run_model(engine, model, requests):
+    return next(engine.run([model], [requests])).responses
+
+
+def evaluator_of(sources):
+    store = SqliteCache()
+    return Evaluator(ResultCache(LocalExecutor(engine_of(sources)), ModelCodec(sources), store, WorkClock()), store)
+
+
+def write(sources, folder, *stages):
+    """Writes the last stage or, if there is none, the last source."""
+    model = MergeGraph.of(sources, stages).result if stages else [*sources.models.values()][-1]
+    export(sources, model, Materializer(choose_device(None), sources.dtype), folder)
     return folder

@@ -10,13 +10,13 @@ import torch
 from parts import take_fallbacks
 from simulated_gpu import SHARED_MEMORY
 
-from evomerge.engine import attention
-from evomerge.engine.attention_gathered import attend_gathered
-from evomerge.engine.packing import BLOCK, Tree, View
+from evomerge.engine.native import attention
+from evomerge.engine.native.attention_gathered import attend_gathered
+from evomerge.engine.prefix_tree import BLOCK, AttentionMetadata, PrefixTree
 from evomerge.merge.devices import choose_device
 
 triton = pytest.importorskip("triton")
-from evomerge.engine import attention_kernel  # noqa: E402
+from evomerge.engine.native import attention_kernel  # noqa: E402
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 EVERY_TILING = sorted({tiles for row_bytes in (256, 512, 1024) for tiles in attention_kernel.tilings(row_bytes)})
@@ -28,24 +28,24 @@ CAN_RUN = torch.cuda.is_available() or "TRITON_INTERPRET" in os.environ
 def views(device):
     """A tree whose first tokens are known and whose lists pass 256 keys, and a decoding step over scattered rows."""
     rng = np.random.default_rng(0)
-    tree = Tree([(0,) * 290, (0,) * 270 + (1,) * 50, (0,) * 3 + (2,) * 20], known=240)
+    tree = PrefixTree([(0,) * 290, (0,) * 270 + (1,) * 50, (0,) * 3 + (2,) * 20], known=240)
     (chunk,) = tree.chunks(4 * BLOCK, device)
     rows, counts = rng.integers(tree.padded_size, size=(3, 304), dtype=np.int32), np.array([300, 1, 65], np.int32)
-    decoding = View(torch.tensor(rows, device=device), torch.tensor(counts, device=device))
-    return {"tree": (chunk.view, len(chunk.tokens), tree.padded_size), "decoding": (decoding, 3, tree.padded_size)}
+    decoding = AttentionMetadata(torch.tensor(rows, device=device), torch.tensor(counts, device=device))
+    return {"tree": (chunk.metadata, len(chunk.tokens), tree.padded_size), "decoding": (decoding, 3, tree.padded_size)}
 
 
-def plain_attention(view, query, key, value, scale, window, softcap):
+def plain_attention(metadata, query, key, value, scale, window, softcap):
     """One query at a time, in float64."""
     query, key, value = (tensor.cpu().double() for tensor in (query, key, value))
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     outputs = []
     for index, own in enumerate(query):
-        if view.ends is None:
-            seen = view.rows[index, : view.counts[index]].tolist()
+        if metadata.ends is None:
+            seen = metadata.rows[index, : metadata.counts[index]].tolist()
         else:
-            node = view.first + index
-            seen = [row for row, end in enumerate(view.ends.tolist()) if row <= node < end]
+            node = metadata.first + index
+            seen = [row for row, end in enumerate(metadata.ends.tolist()) if row <= node < end]
         seen = seen[-window:]
         scores = torch.einsum("hw,khw->hk", own, key[seen]) * scale
         scores = softcap * (scores / softcap).tanh() if softcap else scores
@@ -73,12 +73,12 @@ def test_the_kernel_and_the_gathered_attention_match_the_formula(kind, tiles, dt
     device = choose_device(None)
     if dtype == torch.bfloat16 and not (device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8):
         pytest.skip("neither the interpreter nor an old card has bfloat16")
-    (view, tokens, rows), generator = views(device)[kind], torch.Generator().manual_seed(0)
+    (metadata, tokens, rows), generator = views(device)[kind], torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(count, heads, width, generator=generator).to(device, dtype)
         for count, heads in ((tokens, 4), (rows, 2), (rows, 2))
     )
-    arguments = view, query, key, value, 0.3, window, softcap
+    arguments = metadata, query, key, value, 0.3, window, softcap
     for found in (attention_kernel.attend_in_place(tiles, *arguments), attend_gathered(*arguments)):
         torch.testing.assert_close(found.cpu().double(), plain_attention(*arguments), rtol=0, atol=TOLERANCES[dtype])
 

@@ -15,7 +15,7 @@ def refused(cli, planted, monkeypatch):
     """The message for a recipe, which must come before the engine starts."""
 
     def run(recipe):
-        monkeypatch.setattr("evomerge.api.staffing.start_engine", None)
+        monkeypatch.setattr("evomerge.runtime.launch.start_engine", None)
         message = cli("search", recipe, "--out", planted / "run", fails=True).err
         assert not (planted / "run").exists()
         return message[message.index("error: ") :]

@@ -8,17 +8,14 @@ import tiny
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from parts import engine_of
+from parts import evaluator_of
 
-from evomerge.api.options import Options
-from evomerge.api.preparing import prepare
-from evomerge.engine.journal import Journal
-from evomerge.engine.requests import Generate
-from evomerge.engine.stopping import Stopper
-from evomerge.fitness.evaluator import Evaluator
-from evomerge.fitness.marks import Sample
-from evomerge.memo import Memo
-from evomerge.recipe.files import open_recipe
+from evomerge.commands.prepare import prepare
+from evomerge.engine.requests import GenerateRequest
+from evomerge.engine.stop_checker import StopChecker
+from evomerge.fitness.results import DocumentBatch
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 TEMPLATE = (
     "{{ mood or '' }}{% for tool in tools or [] %}{{ tool.name }}.{% endfor %}"
@@ -30,12 +27,12 @@ def give_template(folder, template=TEMPLATE):
     (folder / "chat_template.jinja").write_text(template)
 
 
-def our_marks(recipe):
-    ready = prepare(open_recipe(recipe).sound(), Options())
-    engine = engine_of(ready.library)
-    (task,) = ready.agenda.tasks
-    sample = Sample(task, tuple(sorted(task.documents, key=lambda document: document.number)))
-    return next(Evaluator(Journal(engine, Memo())).run([ready.library.result], [sample])).marks[0]
+def our_result(recipe):
+    ready = prepare(open_recipe(recipe).validated(), Options())
+    sources = ready.plan.sources
+    (task,) = ready.plan.tasks
+    batch = DocumentBatch(task, tuple(sorted(task.documents, key=lambda document: document.number)))
+    return next(evaluator_of(sources).evaluate([[*sources.models.values()][-1]], [batch])).tasks[0]
 
 
 def lm_evals_samples(folder, model_options, **options):
@@ -60,14 +57,14 @@ def test_a_system_prompt_and_few_shot_turns_are_lm_evals(tmp_path, kind):
         "num_fewshot": 2,
         "template_kwargs": {"mood": "glad"},
     }
-    marks = our_marks(tiny.write_recipe(tmp_path, ["a"], [task], holdout=0))
-    assert [each.instances[0].args[0] for each in marks.sample.documents] == [
+    task_result = our_result(tiny.write_recipe(tmp_path, ["a"], [task], holdout=0))
+    assert [each.instances[0].args[0] for each in task_result.batch.documents] == [
         each["arguments"][0][0] for each in expected
     ]
     if kind == "generate_until":
-        assert [each.text for each in marks.written] == [each["resps"][0][0] for each in expected]
+        assert [each.text for each in task_result.written] == [each["resps"][0][0] for each in expected]
     else:
-        assert marks.values == pytest.approx([each["resps"][0][0][0] for each in expected], rel=1e-5)
+        assert task_result.values == pytest.approx([each["resps"][0][0][0] for each in expected], rel=1e-5)
 
 
 def test_thinking_is_stripped_as_lm_eval_strips_it(tmp_path):
@@ -79,18 +76,21 @@ def test_thinking_is_stripped_as_lm_eval_strips_it(tmp_path):
     expected = [each["resps"][0][0] for each in lm_evals_samples(tmp_path, {"think_end_token": marker})]
     rows = [row | {"options": [answer] * 3} for row, answer in zip(tiny.random_rows(20), expected, strict=True)]
     tiny.write_task(tmp_path, "task", "generate_until", rows, **settings)
-    assert our_marks(tiny.write_recipe(tmp_path, ["a"], [{"name": "task", "think_end": marker}], holdout=0)).score == 1
-    assert our_marks(tiny.write_recipe(tmp_path, ["a"], ["task"], holdout=0)).score < 1
+    assert our_result(tiny.write_recipe(tmp_path, ["a"], [{"name": "task", "think_end": marker}], holdout=0)).score == 1
+    assert our_result(tiny.write_recipe(tmp_path, ["a"], ["task"], holdout=0)).score < 1
 
 
 @pytest.mark.parametrize("marker", ["??", "<s>"])
 def test_a_stop_string_counts_only_after_the_thinking(marker):
     tokenizer = tiny.make_tokenizer()
-    answer, request = tokenizer.encode(f"x\ny{marker}\n\nzz\nmore"), Generate((2,), 99, ("\n",), (), think_end=marker)
-    stopper = Stopper(tokenizer, {})
-    length = next(filter(None, (stopper.length_if_over(request, answer[: n + 1], n) for n in range(len(answer)))))
-    assert stopper.length_if_over(request, answer, 0) == length
-    assert stopper.completion(request, answer[:length]) == (f"x\ny{marker}\n\nzz\n", False)
+    answer, request = (
+        tokenizer.encode(f"x\ny{marker}\n\nzz\nmore"),
+        GenerateRequest((2,), 99, ("\n",), (), think_end=marker),
+    )
+    stop_checker = StopChecker(tokenizer, {})
+    length = next(filter(None, (stop_checker.length_if_over(request, answer[: n + 1], n) for n in range(len(answer)))))
+    assert stop_checker.length_if_over(request, answer, 0) == length
+    assert stop_checker.completion(request, answer[:length]) == (f"x\ny{marker}\n\nzz\n", False)
 
 
 def test_only_assistant_turns_are_scored_and_tools_reach_the_template(tmp_path):
@@ -101,13 +101,13 @@ def test_only_assistant_turns_are_scored_and_tools_reach_the_template(tmp_path):
     ]
     (tmp_path / "x.jsonl").write_text(json.dumps({"talk": turns, "tools": [{"name": "saw"}]}))
     task = {"name": "own", "data": "x.jsonl", "messages": "talk"}
-    marks = our_marks(tiny.write_recipe(tmp_path, ["a"], [task], holdout=0, task_path=None))
+    task_result = our_result(tiny.write_recipe(tmp_path, ["a"], [task], holdout=0, task_path=None))
     parts = [tiny.make_tokenizer().encode(part) for part in ("saw.u:hi</s>a:", "yo</s>", "u:ok</s>a:", "zzz</s>")]
     labels = [token if index % 2 else -100 for index, part in enumerate(parts) for token in part]
     loss = tiny.load(tmp_path / "a")(
         torch.tensor([[t for part in parts for t in part]]), labels=torch.tensor([labels])
     ).loss
-    assert marks.score == pytest.approx((loss * 7 / 5).exp().item(), rel=1e-4)  # seven tokens, five bytes
+    assert task_result.score == pytest.approx((loss * 7 / 5).exp().item(), rel=1e-4)  # seven tokens, five bytes
 
 
 def test_each_source_is_judged_in_its_own_template_and_the_merge_in_the_results(planted, search, cli):

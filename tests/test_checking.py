@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from evomerge.errors import InputError
-from evomerge.recipe.files import open_recipe
+from evomerge.recipe.loading import open_recipe
 
 FAULTY = """\
 base: ./base
@@ -71,7 +71,7 @@ def test_any_value_anywhere_gives_a_recipe_or_a_message(edits):
         part, key = places[place % len(places)]
         part[key] = value
     try:
-        assert open_recipe(recipe).sound().filled()["models"]
+        assert open_recipe(recipe).validated().filled()["models"]
     except InputError as error:
         assert str(error).startswith("the recipe is not valid:\n  ")
 
@@ -110,6 +110,6 @@ def test_the_schema_takes_what_evomerge_takes(cli):
     good = {"models": {"a": "x/y", "b": {"adapter": "./b", "base": "x/y"}}, "fitness": {"tasks": ["t", {"name": "u"}]}}
     good["stages"] = [{"name": "s", "space": "parameters", "method": "slerp", "freeze": "embed", "genes": 4}]
     validator.validate(good)
-    assert open_recipe(good).sound().stages[0].genes == 4
+    assert open_recipe(good).validated().stages[0].genes == 4
     for change in ({"method": "slurp"}, {"candidate": 3}, {"candidates": 0}):
         assert not validator.is_valid(good | {"stages": [good["stages"][0] | change]})

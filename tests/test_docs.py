@@ -12,8 +12,8 @@ import yaml
 from peft import LoraConfig, get_peft_model
 
 from evomerge.merge.methods import METHODS
-from evomerge.recipe.files import open_recipe
-from evomerge.recipe.schema import recipe_schema
+from evomerge.recipe.loading import open_recipe
+from evomerge.recipe.recipe import recipe_schema
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +39,7 @@ def test_every_recipe_is_valid_for_evomerge_and_for_the_schema():
     ]
     assert len(examples) >= 12
     for example in examples:
-        open_recipe(around | example).sound()
+        open_recipe(around | example).validated()
         jsonschema.validate(around | example, recipe_schema())
 
 

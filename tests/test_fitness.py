@@ -8,21 +8,18 @@ import tiny
 import yaml
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from parts import engine_of
+from parts import engine_of, evaluator_of, run_model
 
-from evomerge.api.options import Options
-from evomerge.api.preparing import prepare
-from evomerge.engine.journal import Journal
-from evomerge.engine.requests import Batch, Generate
-from evomerge.fitness.evaluator import Evaluator
-from evomerge.fitness.marks import Marks, Result, Sample
+from evomerge.commands.prepare import prepare
+from evomerge.engine.requests import GenerateRequest
 from evomerge.fitness.objective import Objective
-from evomerge.memo import Memo
-from evomerge.recipe.files import open_recipe
+from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 
 def prepared(folder, tasks, **keys):
-    return prepare(open_recipe(tiny.write_recipe(folder, ["a"], tasks, **keys)).sound(), Options())
+    return prepare(open_recipe(tiny.write_recipe(folder, ["a"], tasks, **keys)).validated(), Options())
 
 
 def by_lm_eval(folder, task, shots=0):
@@ -47,21 +44,19 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
     expected = by_lm_eval(tmp_path, "task", shots)
 
     ready = prepared(tmp_path, [{"name": "task", "num_fewshot": shots, "split": "test"}], holdout=0)
-    (task,), models = ready.agenda.tasks, [ready.library.result]
-    engine = engine_of(ready.library)
+    (task,), models = ready.plan.tasks, [ready.plan.sources.models["a"]]
+    engine = engine_of(ready.plan.sources)
 
     def answer(request):
-        if isinstance(request, Generate):
-            return next(engine.answer(models, Batch([], [request]))).texts[0]
-        found = next(engine.answer(models, Batch([request], [])))
-        return found.log_likelihoods[0], found.greedy[0]
+        (response,) = run_model(engine, *models, [request])
+        return response.text if isinstance(request, GenerateRequest) else response
 
     for document in task.documents:
         for ours, theirs in zip(
             document.respond(answer), expected["samples"]["task"][document.number]["resps"], strict=True
         ):
             assert ours[0] == (theirs[0] if kind == "generate_until" else pytest.approx(theirs[0], rel=1e-5))
-    (result,) = Evaluator(Journal(engine, Memo())).run(models, [Sample(task, tuple(task.documents))])
+    (result,) = evaluator_of(ready.plan.sources).evaluate(models, [DocumentBatch(task, tuple(task.documents))])
     assert result.scores["task"] == pytest.approx(expected["results"]["task"][f"{task.metric},none"], rel=1e-5)
 
 
@@ -82,28 +77,32 @@ def test_no_held_out_document_reaches_a_search_as_a_copy_an_example_or_a_stages_
     for name in ("twice", "other"):
         tiny.write_task(planted, name, "multiple_choice", rows + rows, fewshot_split="test", num_fewshot=2)
     stage = {"name": "blend", "space": "parameters", "fitness": {"tasks": ["other"]}}
-    agenda = prepared(planted, ["twice"], stages=[stage]).agenda
-    held = {document.row["text"][-3:] for document in agenda.tasks[0].holdout}
-    prompts = [d.instances[0].args[0] for task in (*agenda.tasks, *agenda.stage_tasks["blend"]) for d in task.documents]
+    search_plan = prepared(planted, ["twice"], stages=[stage]).plan
+    held = {document.row["text"][-3:] for document in search_plan.tasks[0].holdout}
+    prompts = [
+        d.instances[0].args[0]
+        for task in (*search_plan.tasks, *search_plan.stage_tasks["blend"])
+        for d in task.documents
+    ]
     assert len(held) == 5 and len(prompts) == 60
     assert not any(mark in prompt for mark in held for prompt in prompts)
 
 
 def test_a_limit_is_a_sample_and_the_training_split_is_searched(planted):
     tiny.write_task(planted, "task", "multiple_choice", tiny.random_rows(5), train=tiny.random_rows(100, seed=1))
-    (task,) = prepared(planted, [{"name": "task", "limit": 10}], holdout=0).agenda.tasks
+    (task,) = prepared(planted, [{"name": "task", "limit": 10}], holdout=0).plan.tasks
     numbers = [document.number for document in task.documents]
     assert len(numbers) == 10 and max(numbers) > 50
 
 
 def test_a_perplexity_counts_downwards_and_does_not_drown_an_accuracy(planted):
-    tasks = prepared(planted, ["choice", "prose"]).agenda.tasks
+    tasks = prepared(planted, ["choice", "prose"]).plan.tasks
 
     def result(*scores):
-        marks = tuple(Marks(Sample(task, ()), [0], [None], [[]]) for task in tasks)
-        for each, score in zip(marks, scores, strict=True):
+        task_results = tuple(TaskResult(DocumentBatch(task, ()), [0], [None], [[]]) for task in tasks)
+        for each, score in zip(task_results, scores, strict=True):
             each.__dict__["score"] = score
-        return Result(marks, 0, None)
+        return Evaluation(task_results, 0, None)
 
     fitness = Objective(tasks, {"a": result(0.5, 200.0)}).fitness
     assert fitness(result(0.5, 190.0)) > fitness(result(0.5, 200.0)) > fitness(result(0.5, 1e30))

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from parts import blend_of, engine_of, library_of, take_fallbacks
-from test_engine import assert_answers_as_stock, requests
+from parts import blend_of, engine_of, resolve, sources_of, take_fallbacks
+from test_engine import assert_answers_as_stock, mixed_requests, requests
 from test_methods import InMemory
 
-from evomerge.engine import stock
-from evomerge.engine.choosing import Chooser
-from evomerge.engine.requests import Batch
+from evomerge.engine import hf_backend
+from evomerge.engine.native.sampler import Sampler
+from evomerge.engine.requests import GradientRequest
 from evomerge.merge import kernels
 
 pytest.importorskip("triton")
@@ -20,11 +20,11 @@ NO_KERNEL, NO_COMPILING, NO_GRAPHS = "without the Triton kernel", "Running uncom
 @pytest.fixture
 def steps_down(planted, caplog):
     def check(*fallbacks):
-        library, asked = library_of(planted, "a"), requests(6)
-        engine = engine_of(library, compiled=True)
-        for answers in engine.answer([library.result] * 2, Batch(*asked)):
-            assert_answers_as_stock(answers, tiny.load(planted / "a"), *asked)
-        assert engine.is_fast and len(take_fallbacks()) == len(fallbacks)
+        sources, asked = sources_of(planted, "a"), mixed_requests(6)
+        engine = engine_of(sources, compiled=True)
+        for output in engine.run([sources.models["a"]] * 2, [asked]):
+            assert_answers_as_stock(output.responses, tiny.load(planted / "a"), asked)
+        assert engine.supports_gradients and len(take_fallbacks()) == len(fallbacks)
         assert [caplog.text.count(fallback) for fallback in fallbacks] == [1] * len(fallbacks)
 
     return check
@@ -55,21 +55,21 @@ def test_graphs_that_compute_wrongly_are_not_used(simulate, steps_down, monkeypa
 
 
 def test_a_decoding_step_that_waits_for_the_gpu_runs_eagerly(simulate, steps_down, monkeypatch):
-    gpu, choose = simulate(), Chooser.choose
+    gpu, choose = simulate(), Sampler.choose
     monkeypatch.setattr(
-        Chooser, "choose", lambda self, logits, *rest: (logits.sum().item(), choose(self, logits, *rest))[1]
+        Sampler, "choose", lambda self, logits, *rest: (logits.sum().item(), choose(self, logits, *rest))[1]
     )
     steps_down(NO_GRAPHS)
     assert not gpu.counts["captures"]
 
 
 def test_a_gradient_that_runs_out_of_memory_frees_what_it_can_and_goes_on(planted, simulate):
-    gpu, library, asked = simulate(), library_of(planted, "base", "a", "b"), requests(6)[0]
-    model, slopes = library.resolve(blend_of("task_arithmetic", {"a": 0.7, "b": 0.2})), np.ones(len(asked))
-    gradient = engine_of(library).differentiator()
-    expected = gradient(model, asked, lambda sums: (sums.sum(), slopes))
+    gpu, sources, asked = simulate(), sources_of(planted, "base", "a", "b"), requests(6)[0]
+    model, grads = resolve(sources, blend_of("task_arithmetic", {"a": 0.7, "b": 0.2})), np.ones(len(asked))
+    engine, request = engine_of(sources), GradientRequest(asked, lambda sums: (sums.sum(), grads))
+    expected = engine.gradient(model, request)
     gpu.limit = int(0.8 * gpu.peak)
-    found = gradient(model, asked, lambda sums: (sums.sum(), slopes))
+    found = engine.gradient(model, request)
     assert gpu.counts["out_of_memory"] and found.value == expected.value and np.allclose(found.scales, expected.scales)
 
 
@@ -103,5 +103,5 @@ def test_a_function_that_the_real_compiler_skips_is_not_taken_for_compiled(monke
 def test_transformers_fetches_no_kernel_from_the_hub(planted, simulate, monkeypatch):
     simulate()
     model = tiny.load(planted / "a")
-    loaded = stock.load_stock(model.config.to_dict(), model.state_dict(), torch.float32, device_map="cuda:0")
+    loaded = hf_backend.load_hf_model(model.config.to_dict(), model.state_dict(), torch.float32, device_map="cuda:0")
     assert loaded.device.type == "cuda" and not loaded.use_kernels

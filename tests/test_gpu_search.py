@@ -13,7 +13,7 @@ import torch
 from test_adapter_output import TOKENS, with_adapter, write_adapters, write_merge
 from test_search import BLEND, ROUTE, files_of
 
-from evomerge.engine.memory import plan_memory
+from evomerge.engine.memory_plan import plan_memory
 
 TASKS = [{"name": "prose", "limit": 32}, {"name": "choice", "limit": 32}, "write"]
 SHORT = {"warm_start": 2, "candidates": 6, "documents": 8, "selection": 8}
@@ -25,7 +25,7 @@ def as_on_the_cpu(search, cli):
 
     def run(recipe, *options):
         found = search(recipe, "--device", "cuda:0", *options)
-        assert "Memory on cuda:0" in found.output.err and "stock path" not in found.output.err
+        assert "Memory on cuda:0" in found.output.err and "transformers backend" not in found.output.err
         cli("apply", found.folder, "--out", recipe.parent / "again", "--device", "cpu")
         assert files_of(recipe.parent / "again") == files_of(found.folder / "model")
         (scores,) = json.loads(cli("eval", recipe, found.folder, "--holdout", "--json", "--device", "cpu").out).values()
@@ -47,7 +47,7 @@ def test_both_spaces_with_warm_starts_give_the_cpus_history(planted, gpu, search
 @pytest.mark.parametrize(("tasks", "plan"), [(TASKS, "a live model"), (TASKS[:2], "layer by layer")])
 def test_streamed_sources(planted, gpu, as_on_the_cpu, monkeypatch, tasks, plan):
     changes = {"resident": 40_000} | ({} if "write" in tasks else {"live": 0})
-    monkeypatch.setattr("evomerge.api.staffing.plan_memory", lambda *given: replace(plan_memory(*given), **changes))
+    monkeypatch.setattr("evomerge.runtime.launch.plan_memory", lambda *given: replace(plan_memory(*given), **changes))
     stages = [BLEND | SHORT | {"method": "della"}, ROUTE | SHORT]
     log = as_on_the_cpu(tiny.write_recipe(planted, "ab", tasks, stages=stages)).output.err
     assert "streamed from the host" in log and plan in log

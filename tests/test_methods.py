@@ -6,27 +6,27 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evomerge.checkpoint.tensors import Stored
-from evomerge.merge import builder, kernels, statistics
+from evomerge.checkpoint.tensors import StoredTensor
+from evomerge.merge import kernels, materializer, statistics
 from evomerge.merge.blending import mask_key
 from evomerge.merge.devices import choose_device
+from evomerge.merge.lazy import MergedTensor
 from evomerge.merge.methods import METHODS
-from evomerge.merge.terms import Blended
 
 
-class InMemory(builder.Builder):
+class InMemory(materializer.Materializer):
     def __init__(self, arrays, dtype=torch.float32, device=None):
         device = device or choose_device(None)
         super().__init__(device, dtype)
         self.tensors = {
-            Stored("", str(index), array.shape, dtype): torch.tensor(array, dtype=dtype, device=device)
+            StoredTensor("", str(index), array.shape, dtype): torch.tensor(array, dtype=dtype, device=device)
             for index, array in enumerate(arrays)
         }
 
-    def operand(self, term):
-        return self.tensors[term]
+    def operand(self, lazy):
+        return self.tensors[lazy]
 
-    def term(self, method, weights, densities, normalize=False, **further):
+    def lazy(self, method, weights, densities, normalize=False, **further):
         base, *inputs = self.tensors
         keys = tuple(mask_key(0, each.name, "tensor") for each in inputs)
         given = {"weight": tuple(weights), "density": tuple(densities), "normalize": normalize} | further
@@ -34,17 +34,17 @@ class InMemory(builder.Builder):
             (name, given.get(name, (each.default,) * len(inputs) if each.per_input else each.default))
             for name, each in METHODS[method].parameters.items()
         )
-        return Blended(method, None if METHODS[method].base == "unused" else base, tuple(inputs), settings, keys)
+        return MergedTensor(method, None if METHODS[method].base == "unused" else base, tuple(inputs), settings, keys)
 
     def merge(self, *settings, **further):
-        return self.build(self.term(*settings, **further)).cpu()
+        return self.build(self.lazy(*settings, **further)).cpu()
 
 
 def dare_mask(source, density, size, tensor="tensor", seed=0):
     """Read off a merge of ones onto zeros."""
     probe = InMemory([np.zeros(size), np.ones(size)])
-    term = probe.term("dare_linear", [1.0], [density])._replace(mask_keys=(mask_key(seed, source, tensor),))
-    return probe.build(term).cpu().numpy() != 0
+    lazy = probe.lazy("dare_linear", [1.0], [density])._replace(mask_keys=(mask_key(seed, source, tensor),))
+    return probe.build(lazy).cpu().numpy() != 0
 
 
 def formula(method, base, models, weights, densities, normalize):

@@ -10,10 +10,10 @@ import pytest
 import tiny
 import torch
 
-from evomerge.api.options import Options
-from evomerge.api.preparing import prepare
-from evomerge.fitness.matching import is_right
-from evomerge.recipe.files import open_recipe
+from evomerge.commands.prepare import prepare
+from evomerge.fitness.files.matching import is_right
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 ROWS = [
     {"text": "a, b; c", "label": "NA"},
@@ -51,7 +51,7 @@ def recipe(folder, holdout=0, **task):
 
 
 def load(folder, **task):
-    return prepare(open_recipe(recipe(folder, **task)).sound(), Options()).agenda.tasks[0]
+    return prepare(open_recipe(recipe(folder, **task)).validated(), Options()).plan.tasks[0]
 
 
 def write_lines(path, rows):
@@ -76,7 +76,7 @@ def test_every_form_of_a_file_gives_the_same_documents_in_the_same_order(folder,
         )
     path = recipe(folder, **ASK, data=name, choices="LABELS")
     path.write_text(path.read_text().replace("LABELS", "[no, NA, 007, 7]"))
-    found = prepare(open_recipe(path).sound(), Options()).agenda.tasks[0].documents
+    found = prepare(open_recipe(path).validated(), Options()).plan.tasks[0].documents
     expected = load(folder, **ASK, data="reference.jsonl", choices=["no", "NA", "007", "7"]).documents
     assert [each.row for each in found] == [each.row for each in expected]
     assert {each.row["prompt"]: each.row["right"] for each in found} == {
@@ -188,7 +188,7 @@ def test_copies_and_groups_never_straddle_the_holdout(folder, seed):
     path = tiny.write_recipe(
         folder, ["a"], [ASK | {"data": "x.jsonl", "group_by": "user"}], holdout=0.4, task_path=None, seed=seed
     )
-    task = prepare(open_recipe(path).sound(), Options()).agenda.tasks[0]
+    task = prepare(open_recipe(path).validated(), Options()).plan.tasks[0]
     assert len(task.documents) + len(task.holdout) == 63 and 24 <= len(task.holdout) <= 32
     for column in ("text", "user"):
         searched, held = ({rows[each.row["row"]][column] for each in side} for side in (task.documents, task.holdout))

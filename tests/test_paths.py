@@ -8,14 +8,14 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import blend_of, engine_of, library_of, write
-from test_engine import assert_answers_as_stock, requests
+from parts import blend_of, engine_of, resolve, run_model, sources_of, write
+from test_engine import assert_answers_as_stock, mixed_requests
 
-from evomerge.engine.requests import Batch
-from evomerge.evolve.orders import Aligned, Stacked
-from evomerge.evolve.route_space import RouteSpace
-from evomerge.evolve.settings import Stage
-from evomerge.merge.description import Hop, Route
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.saved import Hop, LayerPath
+from evomerge.optimize.spaces.data_flow import DataFlowSpace
+from evomerge.optimize.spaces.orders import AlignedOrder, StackedOrder
+from evomerge.optimize.stage import Stage
 
 PATH = [Hop("a", 0), Hop("b", 2, 1.4), Hop("a", 1, 0.6), Hop("a", 1, 1.5), Hop("b", 0, 0.9)]
 DEPTHS = st.lists(st.integers(2, 7), min_size=1, max_size=3)
@@ -45,21 +45,18 @@ def scaled_explicitly(folder, path, tokens):
 def test_the_folded_checkpoint_is_the_explicitly_scaled_path(tmp_path, family):
     for seed, name in enumerate("ab"):
         tiny.save(tiny.make_model(family, seed=seed), tmp_path / name)
-    library = library_of(tmp_path, "a", "b")
-    library.add(Route(name="route", ends="a", path=PATH))
-    folded, tokens = tiny.load(write(library, tmp_path / "out")), torch.arange(2, 22)[None]
+    sources = sources_of(tmp_path, "a", "b")
+    stage = LayerPath(name="route", ends="a", path=PATH)
+    folded, tokens = tiny.load(write(sources, tmp_path / "out", stage)), torch.arange(2, 22)[None]
     torch.testing.assert_close(folded(tokens).logits, scaled_explicitly(tmp_path, PATH, tokens), rtol=0, atol=2e-3)
-    asked = requests(3)  # the stock model generates with its cache, and the engine scales as it goes
-    assert_answers_as_stock(
-        next(engine_of(library).answer([library.models["route"]], Batch(*asked))), folded, *asked, atol=0.02
-    )
+    asked = mixed_requests(3)  # the stock model generates with its cache, and the engine scales as it goes
+    assert_answers_as_stock(run_model(engine_of(sources), resolve(sources, stage), asked), folded, asked, atol=0.02)
 
 
 def test_a_blend_after_a_route_keeps_its_path_and_mixes_each_slots_versions(planted):
-    library = library_of(planted, "base", "a", "b")
-    library.add(Route(name="route", ends="a", path=PATH))
-    library.add(blend_of("task_arithmetic", {"b": 0.3, "route": 0.8}))
-    written, stream = tiny.load(write(library, planted / "out")), np.cumprod([hop.scale for hop in PATH])
+    sources = sources_of(planted, "base", "a", "b")
+    stages = [LayerPath(name="route", ends="a", path=PATH), blend_of("task_arithmetic", {"b": 0.3, "route": 0.8})]
+    written, stream = tiny.load(write(sources, planted / "out", *stages)), np.cumprod([hop.scale for hop in PATH])
     models = {name: tiny.load(planted / name) for name in ("base", "a", "b")}
     for slot, hop in enumerate(PATH):
         base, b, own = (models[name].model.layers[hop.layer].mlp.down_proj.weight for name in ("base", "b", hop.model))
@@ -69,7 +66,7 @@ def test_a_blend_after_a_route_keeps_its_path_and_mixes_each_slots_versions(plan
 
 @given(depths=DEPTHS, seed=st.integers(0, 99), most=st.none() | st.integers(2, 9), shift=st.floats(-9, 9))
 def test_any_genes_give_a_path_that_can_run(depths, seed, most, shift):
-    for order in (Aligned(depths, 0, most), Stacked(depths, 2, most)):
+    for order in (AlignedOrder(depths, 0, most), StackedOrder(depths, 2, most)):
         path = order.path(order.start + shift + 3 * np.random.default_rng(seed).normal(size=len(order.start)))
         assert 1 <= len(path) <= (most or order.longest) and set(path) <= set(range(sum(depths)))
         assert order.path(order.encode(path)) == path
@@ -78,7 +75,7 @@ def test_any_genes_give_a_path_that_can_run(depths, seed, most, shift):
 
 @given(DEPTHS)
 def test_orders_start_from_a_whole_input(depths):
-    aligned, stacked = Aligned(depths, len(depths) - 1, None), Stacked(depths, 3, None)
+    aligned, stacked = AlignedOrder(depths, len(depths) - 1, None), StackedOrder(depths, 3, None)
     assert aligned.path(aligned.start) == list(range(sum(depths[:-1]), sum(depths)))
     assert stacked.path(stacked.start) == list(range(depths[0]))
 
@@ -86,10 +83,12 @@ def test_orders_start_from_a_whole_input(depths):
 def test_the_papers_genes(tmp_path):
     for name in "ab":
         tiny.save(tiny.make_model(layers=32), tmp_path / name)
-    library = library_of(tmp_path, "a", "b")
+    sources = sources_of(tmp_path, "a", "b")
 
     def space(**keys):
-        return RouteSpace(Stage(name="x", space="data_flow", order="stacked", **keys), library, ["a", "b"], "b")
+        return DataFlowSpace(
+            Stage(name="x", space="data_flow", order="stacked", **keys), MergeGraph.of(sources), ["a", "b"], "b"
+        )
 
     paper = space()
     assert paper.start.tolist() == [2.0] * 32 + [0.0] * (4288 - 32)
@@ -107,9 +106,9 @@ def plant(folder, path, layers=(4, 4)):
     second = tiny.perturbed(tiny.make_model(layers=layers[1]), 0.15, 7, only="layers")
     second.load_state_dict({name: t for name, t in first.state_dict().items() if "layers" not in name}, strict=False)
     tiny.save(first, folder / "a"), tiny.save(second, folder / "b")
-    library = library_of(folder, "a", "b")
-    library.add(Route(name="target", ends="a", path=path))
-    target = tiny.load(write(library, folder / "target"))
+    sources = sources_of(folder, "a", "b")
+    stage = LayerPath(name="target", ends="a", path=path)
+    target = tiny.load(write(sources, folder / "target", stage))
     tiny.write_task(folder, "prose", "loglikelihood_rolling", tiny.rows_written_by(copy.deepcopy(target), 400))
 
 

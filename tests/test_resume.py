@@ -43,8 +43,8 @@ def test_a_search_that_is_killed_again_and_again_ends_as_an_undisturbed_one(plan
 def test_finished_work_is_not_done_again(planted, search, monkeypatch, budget):
     recipe = tiny.write_recipe(planted, "ab", ["prose"], stages=[{"name": "blend", "space": "parameters"} | budget])
     first = search(recipe)
-    monkeypatch.setattr(Engine, "_answer", None)
-    monkeypatch.setattr("evomerge.engine.gradient.Differentiator.__call__", None)
+    monkeypatch.setattr(Engine, "run", None)
+    monkeypatch.setattr("evomerge.engine.native.gradient.GradientRunner.__call__", None)
     shutil.rmtree(first.folder / "model")
     assert essentials(search(recipe)) == essentials(first)
 
@@ -75,7 +75,7 @@ def test_changed_documents_are_named_and_the_old_run_is_kept(planted, search, cl
 def test_a_project_resumes_after_it_has_moved(planted, search, tmp_path_factory, monkeypatch):
     first = search(tiny.write_recipe(planted, "ab", ["prose"], stages=STAGES[:1]))
     moved = shutil.copytree(planted, tmp_path_factory.mktemp("elsewhere") / "project")
-    monkeypatch.setattr(Engine, "_answer", None)
+    monkeypatch.setattr(Engine, "run", None)
     shutil.rmtree(moved / "run" / "model")
     assert essentials(search(moved / "recipe.yaml")) == essentials(first)
 
@@ -91,7 +91,7 @@ def test_a_changed_source_or_prompt_is_named(planted, search, cli):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_search_that_is_asked_to_stop_says_how_to_go_on(planted, cli, monkeypatch, stop):
-    monkeypatch.setattr("evomerge.api.chronicle.Chronicle.end_generation", lambda _: signal.raise_signal(stop))
+    monkeypatch.setattr("evomerge.run.logger.RunLogger.on_generation_end", lambda *_: signal.raise_signal(stop))
     recipe = tiny.write_recipe(planted, "ab", ["prose"], stages=STAGES[:1])
     message = cli("search", recipe, "--out", planted / "run", fails=True).err
     assert "The same command goes on" in message and f"evomerge apply {planted / 'run' / 'merge.yaml'}" in message
@@ -112,6 +112,6 @@ def test_a_chat_template_that_tells_the_time_does_not_spoil_resuming(planted, se
         planted, "ab", [{"name": "choice", "chat": True}], stages=[STAGES[0] | {"candidates": 4}]
     )
     first = search(recipe)
-    monkeypatch.setattr(Engine, "_answer", None)
+    monkeypatch.setattr(Engine, "run", None)
     shutil.rmtree(first.folder / "model")
     assert essentials(search(recipe)) == essentials(first)

@@ -10,7 +10,7 @@ import tiny
 
 from evomerge.errors import InputError
 from evomerge.fitness import reward
-from evomerge.memo import Memo
+from evomerge.runtime.sqlite_cache import SqliteCache
 
 JUDGE = Path(__file__).parent.parent / "recipes" / "judge" / "judge.py"
 REWARD = """
@@ -60,7 +60,7 @@ def test_a_failing_reward_stops_the_run_which_resumes_without_asking_twice(plant
 def test_what_is_not_a_number_for_each_response_never_counts(tmp_path, returned):
     (tmp_path / "bad.py").write_text(f"def bad(documents, responses):\n    return {returned}")
     with pytest.raises(InputError, match="keeps failing"):
-        reward.Reward(tmp_path / "bad.py", "bad")([{}, {}], ["a", "b"], Memo())
+        reward.Reward(tmp_path / "bad.py", "bad")([{}, {}], ["a", "b"], SqliteCache())
 
 
 @pytest.fixture
@@ -95,9 +95,9 @@ def mishaps(monkeypatch):
 def test_the_example_judge_outlasts_errors_and_timeouts(mishaps):
     judge = reward.Reward(JUDGE, "judge")
     mishaps += ["error", "timeout", "nonsense"]
-    assert judge([{"question": "?"}], ["abc"], Memo()) == [0.3]
-    assert judge([{"question": "?"}] * 2, ["a", "a" * 10], Memo()) == [0.1, 1.0]
+    assert judge([{"question": "?"}], ["abc"], SqliteCache()) == [0.3]
+    assert judge([{"question": "?"}] * 2, ["a", "a" * 10], SqliteCache()) == [0.1, 1.0]
     mishaps += ["error"] * 4
     with pytest.raises(InputError, match="HTTP Error 500") as failure:
-        judge([{"question": "?"}], ["abc"], Memo())
+        judge([{"question": "?"}], ["abc"], SqliteCache())
     assert "hush" not in str(failure.value)

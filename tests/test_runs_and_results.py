@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 import yaml
-from parts import library_of, write
+from parts import sources_of, write
 from peft import LoraConfig, get_peft_model
 from test_adapter_output import write_adapters, write_merge
 from test_format import STORED
@@ -23,7 +23,7 @@ import evomerge
 from evomerge.checkpoint import location
 from evomerge.errors import InputError
 from evomerge.fitness import reward
-from evomerge.memo import Memo
+from evomerge.runtime.sqlite_cache import SqliteCache
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STAGE = {"name": "blend", "space": "parameters", "warm_start": False, "candidates": 12, "population": 4}
@@ -173,7 +173,7 @@ def test_a_reward_that_hangs_is_reported_and_stops_at_the_time_limit(tmp_path, m
     slow, over = reward.Reward(tmp_path / "slow.py", "slow"), threading.Event()
     slow.most_seconds = 0.1
     with pytest.raises(InputError, match="has not answered"):
-        slow([{"over": over}], ["a"], Memo())
+        slow([{"over": over}], ["a"], SqliteCache())
     over.set()
     assert "Still waiting for the reward slow.py:slow" in caplog.text
 
@@ -220,7 +220,7 @@ def test_an_overflow_is_named(planted):
     large.model.norm.weight[0] = 2e5
     tiny.save(large, planted / "b")
     with pytest.raises(InputError, match=r"model.norm.weight overflows float16.*2e\+05 in the source 'b'"):
-        write(library_of(planted, "b", dtype="float16"), planted / "out")
+        write(sources_of(planted, "b", dtype="float16"), planted / "out")
 
 
 def test_only_what_a_loader_reads_is_written_and_no_local_path(tmp_path, cli):
@@ -260,7 +260,7 @@ def base_of_adapter(planted):
 
     def opened(**changes):
         (planted / "adapter" / "adapter_config.json").write_text(json.dumps(saved | changes))
-        return library_of(planted, "base", "adapter").locations["adapter"].base
+        return sources_of(planted, "base", "adapter").locations["adapter"].base
 
     return opened
 

@@ -112,7 +112,7 @@ def test_every_family_goes_through_both_spaces(tmp_path, search, cli, family):
     cli("apply", run.folder, "--out", tmp_path / "again")
     assert files_of(tmp_path / "again") == files_of(run.folder / "model")
     assert tiny.load(tmp_path / "again")(torch.tensor([[5, 6]])).logits.isfinite().all()
-    assert ("stock path" in run.output.err) == (family == "bloom")
+    assert ("transformers backend" in run.output.err) == (family == "bloom")
 
 
 def test_the_default_beats_its_sources_and_drops_useless_ones(planted, search):

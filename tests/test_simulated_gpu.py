@@ -3,23 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from parts import engine_of, library_of, take_fallbacks
+from parts import engine_of, sources_of, take_fallbacks
 from simulated_gpu import GpuFault
-from test_engine import requests
+from test_engine import mixed_requests
 
-from evomerge.engine import cache, stepping, streaming
-from evomerge.engine.requests import Batch
+from evomerge.engine import offload
+from evomerge.engine.native import decode_runner, kv_cache
 from evomerge.merge import devices
 
 
 @pytest.fixture
 def catches(planted, simulate):
     def check(fault, **plan):
-        gpu, library = simulate(), library_of(planted, "a", "b")
+        gpu, sources = simulate(), sources_of(planted, "a", "b")
         try:
-            engine = engine_of(library, **plan)
+            engine = engine_of(sources, **plan)
             engine.prefer([])
-            list(engine.answer(list(library.models.values()), Batch(*requests(4))))
+            list(engine.run(list(sources.models.values()), [mixed_requests(4)]))
         except GpuFault:
             pass
         assert any(fault in each for each in gpu.faults), gpu.faults
@@ -30,24 +30,24 @@ def catches(planted, simulate):
 
 
 def test_a_tensor_left_on_the_host(catches, monkeypatch):
-    monkeypatch.setattr(cache, "upload", lambda array, _: torch.from_numpy(array))
+    monkeypatch.setattr(kv_cache, "upload", lambda array, _: torch.from_numpy(array))
     catches("same device")
 
 
 def test_a_wait_under_capture(catches, monkeypatch):
-    step = stepping.Stepper._step
+    step = decode_runner.DecodeRunner._step
 
     def waiting(self, *arguments):
         step(self, *arguments)
         if torch.cuda.is_current_stream_capturing():
             self._sound.all().item()
 
-    monkeypatch.setattr(stepping.Stepper, "_step", waiting)
+    monkeypatch.setattr(decode_runner.DecodeRunner, "_step", waiting)
     catches("while a graph was being captured")
 
 
 def test_a_graph_replayed_on_freed_weights(catches, monkeypatch):
-    monkeypatch.setattr(stepping.Bound, "addresses", lambda _: "always the same")
+    monkeypatch.setattr(decode_runner.BoundModel, "addresses", lambda _: "always the same")
     catches("memory that has been freed", resident=0)
 
 
@@ -56,7 +56,7 @@ def test_an_upload_that_the_computing_stream_does_not_wait_for(catches, monkeypa
         with torch.cuda.stream(self._stream):
             return pinned.to(self._device, non_blocking=True)
 
-    monkeypatch.setattr(streaming.Uploader, "__call__", hasty)
+    monkeypatch.setattr(offload.Uploader, "__call__", hasty)
     catches("another stream may still be writing", resident=0)
 
 

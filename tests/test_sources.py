@@ -7,15 +7,15 @@ import pytest
 import tiny
 import torch
 from huggingface_hub.errors import GatedRepoError
-from parts import blend_of, library_of, write
+from parts import blend_of, resolve, sources_of, write
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from evomerge.checkpoint import writing
+from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location
-from evomerge.checkpoint.opening import open_sources
 from evomerge.errors import InputError
-from evomerge.merge.terms import Blended
+from evomerge.merge.lazy import MergedTensor
 
 
 def assert_same_weights(found, expected):
@@ -43,7 +43,7 @@ def test_an_adapter_is_what_peft_merges(tmp_path, family, settings):
         for parameter in adapted.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
     adapted.save_pretrained(tmp_path / "adapter")
-    written = write(library_of(tmp_path, "base", "adapter"), tmp_path / "out")
+    written = write(sources_of(tmp_path, "base", "adapter"), tmp_path / "out")
     assert_same_weights(tiny.load(written), adapted.merge_and_unload())
 
 
@@ -51,7 +51,7 @@ def test_shards_in_and_out(tmp_path, monkeypatch):
     model = tiny.make_model()
     tiny.save(model, tmp_path / "a", max_shard_size="20KB")
     monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
-    written = write(library_of(tmp_path, "a"), tmp_path / "out")
+    written = write(sources_of(tmp_path, "a"), tmp_path / "out")
     assert len(list(written.glob("*.safetensors"))) > 2
     assert_same_weights(tiny.load(written), model)
 
@@ -62,17 +62,17 @@ def test_a_checkpoint_saved_without_its_prefix_meets_one_saved_with_it(tmp_path)
     file = tiny.save(second, tmp_path / "b") / "model.safetensors"
     bare = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
     save_file(bare | {"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}, file)
-    library = library_of(tmp_path, "b", "a")
-    library.add(blend_of("linear", {"a": 1, "b": 1}))
+    sources = sources_of(tmp_path, "b", "a")
+    stage = blend_of("linear", {"a": 1, "b": 1})
     for target, other in zip(first.parameters(), second.parameters(), strict=True):
         target.add_(other).div_(2)
-    assert_same_weights(tiny.load(write(library, tmp_path / "out")), first)
+    assert_same_weights(tiny.load(write(sources, tmp_path / "out", stage)), first)
 
 
 def test_only_changed_and_unfrozen_tensors_are_merged(planted):
     blend = blend_of("ties", {"a": 1, "b": 1}, freeze=("layers.1.", "self_*proj"))
-    model = library_of(planted, "base", "a", "b").resolve(blend)
-    merged = [key for key, term in model.items() if isinstance(term, Blended)]
+    model = resolve(sources_of(planted, "base", "a", "b"), blend)
+    merged = [key for key, lazy in model.items() if isinstance(lazy, MergedTensor)]
     assert {key.layer for key in merged} == {0, 2}
     assert {key.role.split(".")[0] for key in merged} == {"mlp", "input_layernorm", "post_attention_layernorm"}
 
@@ -92,11 +92,11 @@ def test_damaged_and_quantised_checkpoints_are_named(tmp_path):
     shutil.copytree(folder, tmp_path / "quantised")
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
     with pytest.raises(InputError, match="cut off"):
-        library_of(tmp_path, "cut")
+        sources_of(tmp_path, "cut")
     config = tmp_path / "quantised" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"bits": 4}}))
     with pytest.raises(InputError, match="unquantised"):
-        library_of(tmp_path, "quantised")
+        sources_of(tmp_path, "quantised")
 
 
 class Payload:
@@ -120,7 +120,7 @@ def test_pickled_weights(tmp_path, form):
         torch.save(own, folder / file, _use_new_zipfile_serialization=form != "before torch 1.6")
     if form == "shards":
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
-    assert_same_weights(tiny.load(write(library_of(tmp_path, "a"), tmp_path / "out")), model)
+    assert_same_weights(tiny.load(write(sources_of(tmp_path, "a"), tmp_path / "out")), model)
 
 
 def test_a_pickle_runs_no_code_and_a_cut_off_one_is_named(tmp_path):
@@ -128,12 +128,12 @@ def test_a_pickle_runs_no_code_and_a_cut_off_one_is_named(tmp_path):
     (tmp_path / "a" / "model.safetensors").unlink()
     torch.save({"weight": Payload(tmp_path / "ran")}, file)
     with pytest.raises(InputError, match="could run code"):
-        library_of(tmp_path, "a")
+        sources_of(tmp_path, "a")
     assert not (tmp_path / "ran").exists()
     torch.save(tiny.make_model().state_dict(), file)
     file.write_bytes(file.read_bytes()[:-1000])
     with pytest.raises(InputError, match="cut off"):
-        library_of(tmp_path, "a")
+        sources_of(tmp_path, "a")
 
 
 def test_mixed_dtypes_meet_in_float32_and_the_same_model_may_come_twice(tmp_path):
@@ -141,16 +141,16 @@ def test_mixed_dtypes_meet_in_float32_and_the_same_model_may_come_twice(tmp_path
     tiny.save(first, tmp_path / "a")
     tiny.save(second, tmp_path / "b")
     (tmp_path / "again").symlink_to(tmp_path / "b")
-    library = library_of(tmp_path, "a", "b", "again")
-    library.add(blend_of("linear", {"a": 2, "b": 1, "again": 1}))
+    sources = sources_of(tmp_path, "a", "b", "again")
+    stage = blend_of("linear", {"a": 2, "b": 1, "again": 1})
     expected = (2 * first.lm_head.weight.float() + second.lm_head.weight + second.lm_head.weight) / 4
-    assert torch.equal(tiny.load(write(library, tmp_path / "out")).lm_head.weight, expected.to(torch.bfloat16))
+    assert torch.equal(tiny.load(write(sources, tmp_path / "out", stage)).lm_head.weight, expected.to(torch.bfloat16))
 
 
 def test_a_checkpoint_without_a_tokenizer_has_its_bases(planted):
     for file in (planted / "a").glob("tokenizer*"):
         file.unlink()
-    written = write(library_of(planted, "base", "a", like="a"), planted / "out")
+    written = write(sources_of(planted, "base", "a", like="a"), planted / "out")
     assert (written / "tokenizer.json").read_bytes() == (planted / "base" / "tokenizer.json").read_bytes()
 
 
@@ -168,7 +168,7 @@ def test_an_adapter_with_embeddings_on_a_tied_base_behaves_as_in_peft(tmp_path, 
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=not settings)
     tokenizer.save_pretrained(tmp_path / "adapter")
     written, tokens = (
-        write(library_of(tmp_path, "base", "adapter", like="adapter"), tmp_path / "out"),
+        write(sources_of(tmp_path, "base", "adapter", like="adapter"), tmp_path / "out"),
         torch.arange(len(tokenizer))[None],
     )
     torch.testing.assert_close(tiny.load(written)(tokens).logits, adapted(tokens).logits, rtol=0, atol=1e-4)

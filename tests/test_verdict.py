@@ -13,9 +13,9 @@ import torch
 from lm_eval.api.metrics import weighted_perplexity
 
 from evomerge.errors import InputError
-from evomerge.evolve import verdict
-from evomerge.fitness.marks import Marks, Result, Sample
+from evomerge.fitness import verdict
 from evomerge.fitness.objective import Objective
+from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
 from evomerge.fitness.settings import TaskSettings
 from evomerge.fitness.task import Task
 
@@ -37,18 +37,22 @@ class Subject:
 
 def task_of(families, kind="accuracy", name="task", **settings):
     """`families` has the family of each held-out document."""
-    subject = Subject(kind)
-    documents = [SimpleNamespace(family=family, subject=subject, is_truncated=False) for family in families]
+    lm_task = Subject(kind)
+    documents = [SimpleNamespace(family=family, lm_task=lm_task, is_truncated=False) for family in families]
     return Task(TaskSettings(name=name, **settings), documents, documents, True)
 
 
 def result_of(*pairs):
-    marks = (Marks(Sample(task, tuple(task.holdout)), values, [None] * len(values), []) for task, values in pairs)
-    return Result(tuple(marks), 0, None)
+    task_results = (
+        TaskResult(DocumentBatch(task, tuple(task.holdout)), values, [None] * len(values), []) for task, values in pairs
+    )
+    return Evaluation(tuple(task_results), 0, None)
 
 
 def judged(winner, **rivals):
-    return verdict.judge(winner, rivals, {}, Objective([marks.sample.task for marks in winner.marks], rivals))
+    return verdict.compute_verdict(
+        winner, rivals, {}, Objective([task_result.batch.task for task_result in winner.tasks], rivals)
+    )
 
 
 def right(task, share):

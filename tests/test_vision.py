@@ -7,10 +7,10 @@ import pytest
 import tiny
 import torch
 from lm_eval.tasks import TaskManager
-from parts import blend_of, library_of, write
+from parts import blend_of, sources_of, write
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from evomerge.merge.description import Hop, Route
+from evomerge.merge.saved import Hop, LayerPath
 
 FUNCTIONS = """
 from PIL import Image
@@ -32,12 +32,12 @@ def load(folder):
 @pytest.mark.parametrize("family", ["llava", "llava_next"])
 def test_the_language_model_is_merged_and_the_tower_is_kept(planted, family):
     tiny.save_seeing(tiny.load(planted / "b"), planted / "seeing", family)
-    library = library_of(planted, "base", "a", "seeing", like="seeing")
-    library.add(blend_of("task_arithmetic", {"a": 0.7, "seeing": 0.5}))
-    library.add(
-        Route(name="route", ends="blend", path=[Hop("blend", 0), Hop("a", 1), Hop("blend", 1), Hop("blend", 2)])
-    )
-    out, seeing = load(write(library, planted / "out")), load(planted / "seeing")
+    sources = sources_of(planted, "base", "a", "seeing", like="seeing")
+    stages = [
+        blend_of("task_arithmetic", {"a": 0.7, "seeing": 0.5}),
+        LayerPath(name="route", ends="blend", path=[Hop("blend", 0), Hop("a", 1), Hop("blend", 1), Hop("blend", 2)]),
+    ]
+    out, seeing = load(write(sources, planted / "out", *stages)), load(planted / "seeing")
     base, a, b = (tiny.load(planted / name).model.layers[1].mlp.up_proj.weight for name in ("base", "a", "b"))
     found = [layer.mlp.up_proj.weight for layer in out.model.language_model.layers[1:3]]
     torch.testing.assert_close(found, [a, base + 0.7 * (a - base) + 0.5 * (b - base)])
@@ -60,7 +60,7 @@ def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, sear
     tasks = [{"name": "look", "chat": chat}, {"name": "prose", "limit": 20}]
     recipe = tiny.write_recipe(planted, ["a", "seeing"], tasks, stages=[stage], holdout=0)
     run = search(recipe)
-    assert len({line["scores"]["look"] for line in run.history}) > 1 and "stock path" not in run.output.err
+    assert len({line["scores"]["look"] for line in run.history}) > 1 and "transformers backend" not in run.output.err
     (ours,) = json.loads(cli("eval", recipe, run.folder, "--json").out).values()
     theirs = lm_eval.simple_evaluate(
         "hf-multimodal", {"pretrained": str(run.folder / "model")}, ["look"], device="cpu", batch_size=1,

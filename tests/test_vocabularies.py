@@ -5,11 +5,11 @@ import json
 import pytest
 import tiny
 import torch
-from parts import blend_of, library_of, write
+from parts import blend_of, sources_of, write
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from evomerge.errors import InputError
-from evomerge.merge.description import Hop, Route
+from evomerge.merge.saved import Hop, LayerPath
 
 TEMPLATE = "{% for turn in messages %}<x>{{ turn.content }}<y>{% endfor %}"
 
@@ -37,9 +37,9 @@ def grown(tmp_path):
 
 
 def merged(folder, **output):
-    library = library_of(folder, "base", "a", "b", **output)
-    library.add(blend_of("task_arithmetic", {"a": 0.7, "b": 0.6}))
-    return write(library, folder / "out")
+    sources = sources_of(folder, "base", "a", "b", **output)
+    stage = blend_of("task_arithmetic", {"a": 0.7, "b": 0.6})
+    return write(sources, folder / "out", stage)
 
 
 @pytest.mark.parametrize(
@@ -69,10 +69,10 @@ def test_the_same_tokens_in_another_order(tmp_path):
         tiny.save(model, tmp_path / "b") / "tokenizer.json",
         lambda t: t["model"]["vocab"].update(Q=ids["A"], A=ids["Q"]),
     )
-    library = library_of(tmp_path, "a", "b")
-    library.add(blend_of("linear", {"a": 1, "b": 1}))
+    sources = sources_of(tmp_path, "a", "b")
+    stage = blend_of("linear", {"a": 1, "b": 1})
     assert torch.equal(
-        tiny.load(write(library, tmp_path / "out")).lm_head.weight, tiny.load(tmp_path / "a").lm_head.weight
+        tiny.load(write(sources, tmp_path / "out", stage)).lm_head.weight, tiny.load(tmp_path / "a").lm_head.weight
     )
 
 
@@ -92,9 +92,9 @@ def test_a_union_splits_text_with_the_merges_of_both(grown):
 
 
 def test_a_path_may_mix_vocabularies(grown):
-    library = library_of(grown, "a", "b", tokenizer="union")
-    library.add(Route(name="route", ends="b", path=[Hop("a", 0), Hop("b", 1)]))
-    out = write(library, grown / "out")
+    sources = sources_of(grown, "a", "b", tokenizer="union")
+    stage = LayerPath(name="route", ends="b", path=[Hop("a", 0), Hop("b", 1)])
+    out = write(sources, grown / "out", stage)
     assert torch.equal(rows(out, "<y>"), rows(grown / "b", "<y>")) and torch.equal(
         rows(out, "<x>"), rows(grown / "a", "<x>")
     )
@@ -105,10 +105,10 @@ def test_a_path_may_mix_vocabularies(grown):
 def test_a_tied_head_meets_an_untied_one(tmp_path, family, like):
     for seed, name in enumerate(("tied", "untied")):
         tiny.save(tiny.make_model(family, seed=seed, tie_word_embeddings=name == "tied"), tmp_path / name)
-    library = library_of(tmp_path, "tied", "untied", like=like)
-    library.add(blend_of("linear", {"tied": 1, "untied": 1}))
+    sources = sources_of(tmp_path, "tied", "untied", like=like)
+    stage = blend_of("linear", {"tied": 1, "untied": 1})
     expected = (rows(tmp_path / "tied", "Q") + rows(tmp_path / "untied", "Q")) / 2
-    torch.testing.assert_close(rows(write(library, tmp_path / "out"), "Q"), expected)
+    torch.testing.assert_close(rows(write(sources, tmp_path / "out", stage), "Q"), expected)
 
 
 def test_output_overrides_what_the_result_takes(grown):

@@ -9,11 +9,11 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from evomerge.api.options import Options
-from evomerge.api.preparing import prepare
+from evomerge.commands.prepare import prepare
 from evomerge.errors import InputError
-from evomerge.fitness import entries
-from evomerge.recipe.files import open_recipe
+from evomerge.fitness.files import entries
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 CHAT = "{% for m in messages %}<{{m.role}}>{{m.content}}</s>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
 ASK = {"prompt": "text", "answer": "label"}
@@ -26,7 +26,7 @@ def folder(tmp_path):
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), ":Ċ"]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [(":", "Ċ")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.decoder = decoders.ByteLevel()
+    core.layerwise = decoders.ByteLevel()
     tiny.make_model(layers=1, vocab_size=len(tokens)).save_pretrained(tmp_path / "a")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT)
     tokenizer.save_pretrained(tmp_path / "a")
@@ -44,13 +44,13 @@ def recipe_of(folder, *tasks, holdout=0.25):
 
 
 def load(folder, *tasks, holdout=0.25, **options):
-    return prepare(open_recipe(recipe_of(folder, *tasks, holdout=holdout)).sound(), Options(**options)).agenda.tasks
+    return prepare(open_recipe(recipe_of(folder, *tasks, holdout=holdout)).validated(), Options(**options)).plan.tasks
 
 
 def seen(folder, task, holdout=0):
     """The texts that the model is given for the file's first row."""
     document = min(load(folder, task, holdout=holdout)[0].documents, key=lambda each: each.number)
-    decode = document.subject.encoder.tokenizer.decode
+    decode = document.lm_task.request_tokenizer.tokenizer.decode
     return [decode(request[0]) for (request,) in document.requests()]
 
 
@@ -134,7 +134,7 @@ def test_a_holdout_file_takes_its_examples_from_the_searched_one(folder):
 
 
 def test_thoughts_that_were_cut_off_are_no_answer(folder, cli, monkeypatch):
-    monkeypatch.setattr("evomerge.fitness.own_task.is_right", lambda response, *_: bool(response))
+    monkeypatch.setattr("evomerge.fitness.files.file_task.is_right", lambda response, *_: bool(response))
     task = own(folder, ROWS, **ASK, pattern="a", think_end="</think>", generation={"max_gen_toks": 2})
     assert json.loads(cli("eval", recipe_of(folder, task), "a", "--json").out)["a"]["own"] == 0
 
@@ -144,8 +144,8 @@ def conversation(number, turns):
 
 
 def leaks(tasks, origin):
-    searched = {origin(each.subject.cells(each.row)) for task in tasks for each in task.documents}
-    held = {origin(each.subject.cells(each.row)) for task in tasks for each in task.holdout}
+    searched = {origin(each.lm_task.cells(each.row)) for task in tasks for each in task.documents}
+    held = {origin(each.lm_task.cells(each.row)) for task in tasks for each in task.holdout}
     assert held and len(searched) >= 2 * len(held)
     return held & searched
 
@@ -235,8 +235,8 @@ def test_only_the_rows_within_the_limit_are_rendered(folder, monkeypatch):
 
 def test_a_training_split_of_a_few_examples_is_not_searched_on(folder):
     tiny.write_task(folder, "few", "multiple_choice", tiny.random_rows(60), train=tiny.random_rows(8, seed=1))
-    assert load(folder, "few")[0].documents[0].subject.origin == "the test split"
-    assert load(folder, {"name": "few", "split": "train"})[0].documents[0].subject.origin == "the train split"
+    assert load(folder, "few")[0].documents[0].lm_task.origin == "the test split"
+    assert load(folder, {"name": "few", "split": "train"})[0].documents[0].lm_task.origin == "the train split"
 
 
 @pytest.mark.parametrize("metric", [None, "pass@2"])

@@ -1,6 +1,5 @@
 """Any number of workers gives the search of one, whatever happens to them."""
 
-import ipaddress
 import os
 import secrets
 import socket
@@ -9,21 +8,18 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from itertools import pairwise
 
 import psutil
 import pytest
-import ray  # noqa: F401  (as a notebook may have, before any search)
 import tiny
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import engine_of, library_of
-from test_engine import requests
+from parts import engine_of, run_model, sources_of
+from test_engine import mixed_requests
 
 import evomerge
-from evomerge.engine import sharing
-from evomerge.engine.requests import Batch
+from evomerge.engine.requests import LoglikelihoodRequest
+from evomerge.runtime import sharding
 
 STAGES = [
     {"name": "blend", "space": "parameters", "method": "dare_ties", "warm_start": 4, "candidates": 27, "population": 9},
@@ -32,9 +28,9 @@ STAGES = [
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(sharing, "LEAST_TOKENS", 20)
-    monkeypatch.setattr(sharing, "LEAST_SEQUENCES", 2)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(sharding, "LEAST_TOKENS", 20)
+    monkeypatch.setattr(sharding, "LEAST_SEQUENCES", 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
@@ -60,20 +56,20 @@ def workers():
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * "".join(process.cmdline()).startswith("ray::Worker")
+            command = "".join(process.cmdline())
+            found += [process] * (command.startswith("ray::_Actor") or command.endswith("local_workers"))
     return found
 
 
 def test_two_workers_give_the_search_of_one_though_one_is_killed_and_one_hangs(outcome, monkeypatch, capsys):
-    addresses, usage = set(), set()
+    addresses = set()
 
     def meddle(generation):
         if (generation.stage, generation.number) == ("blend", 0):
             for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
                 with suppress(psutil.Error):
                     addresses.update(each.laddr for each in process.net_connections() if each.status == "LISTEN")
-                    usage.add(process.environ().get("RAY_USAGE_STATS_ENABLED") if "gcs" in process.name() else "0")
-            monkeypatch.setattr("evomerge.workers.pool.HANG_SECONDS", 12)
+            monkeypatch.setattr("evomerge.runtime.pool.HANG_SECONDS", 12)
             killed, stopped = workers()
             killed.kill()
             stopped.suspend()
@@ -81,9 +77,7 @@ def test_two_workers_give_the_search_of_one_though_one_is_killed_and_one_hangs(o
     assert outcome("two", workers=2, meddle=meddle) == outcome("one")
     log = capsys.readouterr().err
     assert "A worker died" in log and "A worker hung" in log and not workers()
-    hosts = {ipaddress.ip_address(address.ip.removeprefix("::ffff:")) for address in addresses}
-    assert hosts and all(host.is_loopback for host in hosts), addresses
-    assert usage == {"0"} and 8265 not in {address.port for address in addresses}
+    assert not addresses
 
 
 def test_a_cluster_of_two_nodes_that_lack_the_task_files(planted, cli):
@@ -127,24 +121,20 @@ def stop(node):
 @given(models=st.integers(1, 200))
 def test_a_round_keeps_eight_devices_busy(models):
     whole, left = divmod(models, 8)
-    pieces = sharing.pieces_wanted(models)
-    assert models / 8 / (whole + -(-left * pieces // 8) / pieces) >= 0.85
+    shards = sharding.shards_wanted(models)
+    assert models / 8 / (whole + -(-left * shards // 8) / shards) >= 0.85
 
 
 @pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize("models", [1, 9, 12])
-def test_pieces_hold_every_request_once_and_answer_alike_together_or_apart(planted, models):
-    library, (likelihoods, generations) = library_of(planted, "a", dtype="bfloat16"), requests(12)
-    engine = engine_of(library, pass_tokens=64)
-    shares = sharing.Shares(models, likelihoods, generations, engine.plan)
-    pieces = shares.batch.pieces()
-    assert len(pieces) > 1 and all(first <= second for first, second in pairwise(shares.batch.cuts))
-    assert sorted(r for piece in pieces for r in piece.likelihoods) == sorted(likelihoods)
-    together, apart = (
-        next(engine.answer([library.result], shares.batch)),
-        [next(engine.answer([library.result], p)) for p in pieces],
-    )
-    assert together.log_likelihoods.tolist() == [value for each in apart for value in each.log_likelihoods]
-    assert together.completions == [text for each in apart for text in each.completions]
-    uncut = next(engine.answer([library.result], Batch(likelihoods, generations)))
-    torch.testing.assert_close(shares.as_asked(together).log_likelihoods, uncut.log_likelihoods, rtol=0.02, atol=0.05)
+def test_shards_hold_every_request_once_and_answer_alike_together_or_apart(planted, models):
+    sources, asked = sources_of(planted, "a", dtype="bfloat16"), mixed_requests(12)
+    engine, model = engine_of(sources, pass_tokens=64), sources.models["a"]
+    plan = sharding.ShardPlan(models, asked, engine.plan)
+    in_shards = [request for shard in plan.shards for request in shard]
+    assert len(plan.shards) > 1 and len(in_shards) == len(asked) and [in_shards[p] for p in plan.places] == asked
+    together = next(engine.run([model], plan.shards)).responses
+    assert together == [response for shard in plan.shards for response in run_model(engine, model, shard)]
+    for request, place, uncut in zip(asked, plan.places, run_model(engine, model, asked), strict=True):
+        if isinstance(request, LoglikelihoodRequest):
+            assert together[place].value == pytest.approx(uncut.value, rel=0.02, abs=0.05)

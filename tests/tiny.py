@@ -50,7 +50,7 @@ FAMILIES = {
     "mixtral": SIZES | {"num_local_experts": 3, "num_experts_per_tok": 2},
     "qwen3_moe": SIZES
     | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [1]},
-    "bloom": {"hidden_size": 32, "n_head": 4},  # its attention is its own, so it needs the stock path
+    "bloom": {"hidden_size": 32, "n_head": 4},  # its attention is its own, so it needs the transformers backend
 }
 
 
@@ -59,7 +59,7 @@ def make_tokenizer(adds_bos=False):
     merges = [("Ġ", letter) for letter in "abcdefgh"] + [("a", "b"), ("c", "d")]
     tokens = ["<s>", "</s>", *LETTERS, *"ĠĊ:.?QA", *("".join(pair) for pair in merges)]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.layerwise = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")

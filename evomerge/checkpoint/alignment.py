@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from evomerge.checkpoint.companions import PROCESSOR_FILES, Companions
+from evomerge.checkpoint.architecture import hf_config
+from evomerge.checkpoint.aux_files import PROCESSOR_FILES, AuxFiles
 from evomerge.checkpoint.compatibility import check_shapes
-from evomerge.checkpoint.layer_config import stock_config
 from evomerge.checkpoint.output import UNION, Output
 from evomerge.checkpoint.source import Source
-from evomerge.checkpoint.tensors import Key, is_head
-from evomerge.checkpoint.union import extended
+from evomerge.checkpoint.tensors import TensorKey, is_head
+from evomerge.checkpoint.tokenizer_union import extend_tokenizer
 from evomerge.checkpoint.vocabulary import Vocabularies
 from evomerge.errors import InputError, suggestion
 
@@ -24,7 +24,9 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
     template, vocabularies = _speaking_as(sources[like], sources[speaker]), Vocabularies(sources)
     if output.tokenizer == UNION or output.tokens:
         others = list(sources.values()) if output.tokenizer == UNION else []
-        template = template._replace(companions=extended(sources[speaker], template.companions, others, output.tokens))
+        template = template._replace(
+            aux_files=extend_tokenizer(sources[speaker], template.aux_files, others, output.tokens)
+        )
     if vocabularies.differ or output.tokens or output.pad_to_multiple_of:
         template = _with_image_tokens(template, sources[like])
         sources = vocabularies.matched(template, speaker, output, base)
@@ -37,7 +39,7 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
 def _with_like_heads(sources: dict[str, Source]) -> dict[str, Source]:
     """If any source has a head of its own, a tied one gets its embedding as its head."""
     heads = (key for source in sources.values() for key in source.by_token if key.role.endswith("weight"))
-    head: Key | None = next(filter(is_head, heads), None)
+    head: TensorKey | None = next(filter(is_head, heads), None)
 
     def untied(source: Source) -> Source:
         if head is None or head in source.tensors or not source.by_token:
@@ -52,48 +54,48 @@ def _speaking_as(template: Source, speaker: Source) -> Source:
     if speaker is template:
         return template
     config = template.config | {key: speaker.config.get(key) for key in _SPECIAL_IDS}
-    companions = speaker.companions.without(PROCESSOR_FILES) | template.companions.only(PROCESSOR_FILES)
-    return template._replace(config=config, companions=Companions(companions))
+    aux_files = speaker.aux_files.without(PROCESSOR_FILES) | template.aux_files.only(PROCESSOR_FILES)
+    return template._replace(config=config, aux_files=AuxFiles(aux_files))
 
 
 def _with_image_tokens(template: Source, original: Source) -> Source:
-    if template.host is None:
+    if template.vlm is None:
         return template
     old, new = (each.tokenizer() for each in (original, template))
-    config = dict(template.host.config)
-    for key, index in template.host.config.items():
+    config = dict(template.vlm.config)
+    for key, index in template.vlm.config.items():
         if key.endswith(("_token_id", "_token_index")) and key not in _SPECIAL_IDS and isinstance(index, int):
             if (token := old.convert_ids_to_tokens(index)) not in new.get_vocab():
                 raise InputError(f"the result's vocabulary lacks {token}, which marks images; set `tokenizer: union`")
             config[key] = new.convert_tokens_to_ids(token)
-    return template._replace(host=template.host._replace(config=config))
+    return template._replace(vlm=template.vlm._replace(config=config))
 
 
 def _chatting(template: Source, sources: dict[str, Source], output: Output) -> Source:
     if output.chat_template is None:
         return template
     donor = sources[output.chat_source] if output.chat_source else None
-    text = donor.companions.chat_template if donor else output.chat_template
+    text = donor.aux_files.chat_template if donor else output.chat_template
     if text is None:
         raise InputError(f"output.chat_template: '{output.chat_source}' has no chat template")
-    companions = template.companions.with_chat_template(text)
+    aux_files = template.aux_files.with_chat_template(text)
     if donor:
         # A turn in this template ends with the donor's end tokens.
-        theirs, ours = donor.tokenizer(), companions.tokenizer(template.config).get_vocab()
+        theirs, ours = donor.tokenizer(), aux_files.tokenizer(template.config).get_vocab()
         ends = theirs.convert_ids_to_tokens(end_tokens(donor.generation_config, theirs))
         if lacking := [token for token in (*ends, *theirs.get_added_vocab()) if token in text and token not in ours]:
             raise InputError(f"the chat template needs {lacking[0]}, which the result lacks; set `tokenizer: union`")
         settings = template.generation_config
         ids = dict.fromkeys([*end_tokens(settings), *(ours[token] for token in ends if token in ours)])
-        companions = companions.with_json("generation_config.json", settings | {"eos_token_id": list(ids)})
-    return template._replace(companions=companions)
+        aux_files = aux_files.with_json("generation_config.json", settings | {"eos_token_id": list(ids)})
+    return template._replace(aux_files=aux_files)
 
 
 def _overridden(template: Source, output: Output) -> Source:
-    config, companions = template.config, template.companions
+    config, aux_files = template.config, template.aux_files
     if output.config:
-        config = stock_config(config).to_diff_dict()  # under today's names, so that no older one contradicts a change
-        known = stock_config(config).to_dict().keys() - _SHAPES_THE_WEIGHTS
+        config = hf_config(config).to_diff_dict()  # under today's names, so that no older one contradicts a change
+        known = hf_config(config).to_dict().keys() - _SHAPES_THE_WEIGHTS
         for key, value in output.config.items():
             if key not in known:
                 raise InputError(f"output.config cannot set '{key}'.{suggestion(key, known)}")
@@ -102,8 +104,8 @@ def _overridden(template: Source, output: Output) -> Source:
     if output.generation_config:
         settings = template.generation_config | output.generation_config
         settings.pop("_from_model_config", None)  # or transformers may rebuild it from the config
-        companions = companions.with_json("generation_config.json", settings)
-    return template._replace(config=config, companions=companions)
+        aux_files = aux_files.with_json("generation_config.json", settings)
+    return template._replace(config=config, aux_files=aux_files)
 
 
 def end_tokens(generation_config: dict[str, Any], tokenizer: Any = None) -> list[int]:

@@ -1,27 +1,9 @@
 """Whether sources can be merged, judged by their headers and configs."""
 
-from evomerge.checkpoint.layer_config import stock_config
+from evomerge.checkpoint.architecture import KEYS_THAT_CHANGE_THE_ARITHMETIC, hf_config
 from evomerge.checkpoint.source import Source
-from evomerge.checkpoint.tensors import Key
+from evomerge.checkpoint.tensors import TensorKey
 from evomerge.errors import InputError
-
-_SETTINGS_THAT_CHANGE_THE_MATHS = (
-    "model_type",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rope_parameters",
-    "rms_norm_eps",
-    "layer_norm_eps",
-    "layer_norm_epsilon",
-    "hidden_act",
-    "hidden_activation",
-    "activation_function",
-    "sliding_window",
-    "query_pre_attn_scalar",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "num_experts_per_tok",
-)
 
 
 def check_shapes(sources: dict[str, Source]) -> None:
@@ -50,19 +32,19 @@ def check_same_depth(depths: dict[str, int]) -> None:
 def check_settings(sources: dict[str, Source]) -> None:
     (first_name, first), *others = sources.items()
     for name, source in others:
-        for key, (expected, found) in conflicts(first, source).items():
+        for key, (expected, found) in config_conflicts(first, source).items():
             raise InputError(
                 f"{key} is {expected} in '{first_name}' but {found} in '{name}'. "
                 "Set `output: {like: NAME}` to say whose config the merge takes"
             )
 
 
-def conflicts(*pair: Source) -> dict[str, tuple[object, ...]]:
+def config_conflicts(*pair: Source) -> dict[str, tuple[object, ...]]:
     """The settings by which two models would compute differently with the same weights."""
-    configs = [stock_config(source.config) for source in pair]
-    values = {key: tuple(getattr(config, key, None) for config in configs) for key in _SETTINGS_THAT_CHANGE_THE_MATHS}
+    configs = [hf_config(source.config) for source in pair]
+    values = {key: tuple(getattr(config, key, None) for config in configs) for key in KEYS_THAT_CHANGE_THE_ARITHMETIC}
     return {key: both for key, both in values.items() if both[0] != both[1]}
 
 
 def _shapes_by_role(source: Source) -> dict[str, tuple[int, ...]]:
-    return {str(Key(None if key.layer is None else 0, key.role)): t.shape for key, t in source.tensors.items()}
+    return {str(TensorKey(None if key.layer is None else 0, key.role)): t.shape for key, t in source.tensors.items()}

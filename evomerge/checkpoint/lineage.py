@@ -1,14 +1,19 @@
 """What a model says about itself, in its card and configs. No weights are fetched."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from evomerge.checkpoint.location import Location
-from evomerge.checkpoint.tensors import read_json
+from evomerge.checkpoint.lora import LoraTensor
+from evomerge.checkpoint.source import Source
+from evomerge.checkpoint.tensors import StoredTensor, TensorKey, read_json
 from evomerge.errors import InputError
 
 _GENERATIONS = 6
@@ -33,7 +38,7 @@ def lineage(location: Location) -> list[Location]:
 
 
 def _parent(location: Location) -> Location | None:
-    folder = location.fetch_papers()
+    folder = location.fetch_metadata()
     configs = {
         file.name: read_json(file) for file in (folder / "adapter_config.json", folder / "config.json") if file.exists()
     }
@@ -48,3 +53,47 @@ def _parent(location: Location) -> Location | None:
     parents = (Location.named_by(folder, name) for name in names if isinstance(name, str) and name)
     exists = (p for p in parents if (p.path.is_dir() if p.path else re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(p))))
     return next((parent for parent in exists if str(parent) != str(location)), None)
+
+
+_MATRICES, _ENTRIES = 8, 1 << 16
+_LEAST_COSINE = 0.1  # even long further pretraining stays well above it, and unrelated weights are near 0
+_COMMON_SHARE = 0.25  # of their distance from the base: models that are closer to each other share a later ancestor
+
+
+def check_ancestry(base: Source, models: Mapping[str, Source]) -> list[str]:
+    """Refuses a base that none of the models descends from, and returns a sentence for each lesser doubt."""
+    keys = [key for key, tensor in base.tensors.items() if key.layer is not None and len(tensor.shape) == 2]
+    keys = [key for key in keys if all(key in model.tensors for model in models.values())]
+    keys = keys[:: max(1, len(keys) // _MATRICES)]
+    others = {name: model for name, model in models.items() if model.location != base.location}
+    if not keys or not others:
+        return []
+    start, samples = _sample(base, keys), {name: _sample(model, keys) for name, model in others.items()}
+    sizes = {name: float((each - start).norm() / start.norm()) for name, each in samples.items()}
+    unrelated = [name for name, each in samples.items() if torch.cosine_similarity(each, start, 0) < _LEAST_COSINE]
+    notes = [
+        f"'{name}' does not descend from the base: its task vector is {sizes[name]:.1f} times the size of the weights."
+        for name in unrelated
+    ]
+    if len(unrelated) == len(samples):
+        raise InputError(f"{notes[0]} Name what the models were tuned from, or leave `base` out")
+    for name, model in others.items():
+        if model.location.base not in (None, base.location):
+            notes.append(f"'{name}' is an adapter on {model.location.base}, and not on the recipe's base.")
+    for first, second in combinations(samples, 2):
+        gap, size = float((samples[first] - samples[second]).norm() / start.norm()), min(sizes[first], sizes[second])
+        is_twice = others[first].location == others[second].location
+        if gap < _COMMON_SHARE * size and not is_twice:
+            return [
+                *notes,
+                f"'{first}' and '{second}' differ from the base by {size:.1%} of its size, but from each other by "
+                f"only {gap:.1%}. They seem to be tuned from another model, which would be the better `base`.",
+            ]
+    return notes
+
+
+def _sample(source: Source, keys: list[TensorKey]) -> torch.Tensor:
+    """An adapter counts as the checkpoint that it lies on."""
+    lazy_tensors = (source.tensors[key] for key in keys)
+    stored = (lazy.base if isinstance(lazy, LoraTensor) else lazy for lazy in lazy_tensors)
+    return torch.cat([each.read().view(-1)[:_ENTRIES].float() for each in stored if isinstance(each, StoredTensor)])

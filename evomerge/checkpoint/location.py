@@ -12,14 +12,14 @@ from typing import Any, Self
 import xxhash
 from pydantic import model_validator
 
-from evomerge.checkpoint.companions import COMPANION_FILES
+from evomerge.checkpoint.aux_files import AUX_FILES
+from evomerge.config.settings import LocalPath, Settings
 from evomerge.errors import InputError
-from evomerge.settings.base import LocalPath, Settings
 
 _SAFE_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "adapter_model.safetensors")
 _PICKLED_WEIGHTS = ("pytorch_model.bin*", "pytorch_model-*.bin", "adapter_model.bin")
 _CONFIGS, _CARD = ("config.json", "adapter_config.json"), "README.md"
-_SETTINGS = (*_CONFIGS, *COMPANION_FILES)
+_SETTINGS = (*_CONFIGS, *AUX_FILES)
 # Saved merges hold fingerprints over these, so the patterns are part of their format.
 _FINGERPRINTED = (
     *_CONFIGS, "tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json",
@@ -72,17 +72,17 @@ class Location(Settings):
         """The folder that holds the files, and this location pinned to them."""
         if self.path is None:
             folder = _download(str(self.hub), self.revision, (*_SAFE_WEIGHTS, *_SETTINGS, _CARD))
-            if not matching(folder, _SAFE_WEIGHTS):
+            if not files_matching(folder, _SAFE_WEIGHTS):
                 _download(str(self.hub), folder.name, _PICKLED_WEIGHTS)
             return folder, self.model_copy(update={"revision": folder.name})
-        self.fetch_papers()
-        weights = matching(self.path, _SAFE_WEIGHTS) or matching(self.path, _PICKLED_WEIGHTS)
-        fingerprint = fingerprint_files(weights + matching(self.path, _FINGERPRINTED))
+        self.fetch_metadata()
+        weights = files_matching(self.path, _SAFE_WEIGHTS) or files_matching(self.path, _PICKLED_WEIGHTS)
+        fingerprint = fingerprint_files(weights + files_matching(self.path, _FINGERPRINTED))
         if self.fingerprint not in (None, fingerprint):
             raise InputError(f"the files in {self.path} are not the ones that this merge was made from")
         return self.path, self.model_copy(update={"fingerprint": fingerprint})
 
-    def fetch_papers(self) -> Path:
+    def fetch_metadata(self) -> Path:
         """A folder that holds at least the card and the configs."""
         if self.path is not None and not self.path.is_dir():
             raise InputError(f"there is no folder {self.path}")
@@ -101,7 +101,7 @@ def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> lis
     return names
 
 
-def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+def files_matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
@@ -115,7 +115,10 @@ def file_stamp(file: Path) -> Stamp:
 
 def weight_stamps(folder: Path) -> dict[Path, Stamp]:
     """Returns the stamp of each weight file in a folder."""
-    return {file: file_stamp(file) for file in matching(folder, _SAFE_WEIGHTS) or matching(folder, _PICKLED_WEIGHTS)}
+    return {
+        file: file_stamp(file)
+        for file in files_matching(folder, _SAFE_WEIGHTS) or files_matching(folder, _PICKLED_WEIGHTS)
+    }
 
 
 def fingerprint_files(files: list[Path]) -> str:

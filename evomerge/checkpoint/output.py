@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from evomerge.settings.base import Settings
+from evomerge.config.settings import Settings
 
 UNION = "union"
 

@@ -7,22 +7,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from evomerge.checkpoint.adapter import Adapted
-from evomerge.checkpoint.companions import Companions
+from evomerge.checkpoint.architecture import is_position_embedding
+from evomerge.checkpoint.aux_files import AuxFiles
 from evomerge.checkpoint.location import Location, Stamp
-from evomerge.checkpoint.rows import Rows
-from evomerge.checkpoint.tensors import Key, Naming, Stored, is_head
+from evomerge.checkpoint.lora import LoraTensor
+from evomerge.checkpoint.remapped_rows import RemappedRows
+from evomerge.checkpoint.tensors import StoredTensor, TensorKey, TensorNames, is_head
 
-SourceTerm = Stored | Adapted | Rows
+SourceTensor = StoredTensor | LoraTensor | RemappedRows
 T = TypeVar("T")
 
 
-class Host(NamedTuple):
+class VLMParts(NamedTuple):
     """The vision-language model around a language model."""
 
     config: dict[str, Any]
-    naming: Naming  # of the language model's tensors within it
-    carried: dict[str, Stored]  # the vision tower and the projector
+    naming: TensorNames  # of the language model's tensors within it
+    carried: dict[str, StoredTensor]  # the vision tower and the projector
 
 
 class Source(NamedTuple):
@@ -30,12 +31,12 @@ class Source(NamedTuple):
 
     location: Location
     config: dict[str, Any]
-    naming: Naming
-    tensors: Mapping[Key, SourceTerm]
+    naming: TensorNames
+    tensors: Mapping[TensorKey, SourceTensor]
     dtype: torch.dtype
-    companions: Companions
+    aux_files: AuxFiles
     folder: Path
-    host: Host | None = None
+    vlm: VLMParts | None = None
     stamps: Mapping[Path, Stamp] = {}  # of its weight files, when it was opened
 
     @property
@@ -44,26 +45,26 @@ class Source(NamedTuple):
 
     @property
     def carried_size(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.host.carried.values()) if self.host else 0
+        return sum(math.prod(tensor.shape) for tensor in self.vlm.carried.values()) if self.vlm else 0
 
     @property
-    def by_token(self) -> list[Key]:
+    def by_token(self) -> list[TensorKey]:
         """The tensors that have a row for each token: the embedding first, then the head if it is stored."""
-        ends = (key for key in self.tensors if key.layer is None and not key.role.startswith("wpe"))
-        ends = (key for key in ends if is_head(key) or (len(self.tensors[key].shape) == 2 and "pos" not in key.role))
+        ends = (key for key in self.tensors if key.layer is None and not is_position_embedding(key.role))
+        ends = (key for key in ends if is_head(key) or len(self.tensors[key].shape) == 2)
         return sorted((key for key in ends if self.tensors[key].shape[0] == self.config.get("vocab_size")), key=is_head)
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        return self.companions.json("generation_config.json") or {"eos_token_id": self.config.get("eos_token_id")}
+        return self.aux_files.json("generation_config.json") or {"eos_token_id": self.config.get("eos_token_id")}
 
     def tokenizer(self) -> Any:
-        return self.companions.tokenizer(self.config)
+        return self.aux_files.tokenizer(self.config)
 
-    def whole(self, terms: Mapping[Key, T]) -> tuple[dict[str, Any], dict[str, T | Stored]]:
+    def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | StoredTensor]]:
         """The config, and the tensors by name, of a checkpoint like this one whose language model has these."""
-        if self.host is None:
-            return self.config, {self.naming.name(key): term for key, term in terms.items()}
-        shared = {key: self.config[key] for key in ("tie_word_embeddings", "vocab_size") if key in self.host.config}
-        named = {self.host.naming.name(key): term for key, term in terms.items()}
-        return self.host.config | shared | {"text_config": self.config}, {**named, **self.host.carried}
+        if self.vlm is None:
+            return self.config, {self.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
+        shared = {key: self.config[key] for key in ("tie_word_embeddings", "vocab_size") if key in self.vlm.config}
+        named = {self.vlm.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
+        return self.vlm.config | shared | {"text_config": self.config}, {**named, **self.vlm.carried}

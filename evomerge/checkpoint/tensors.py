@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from evomerge.errors import InputError, blaming
+from evomerge.checkpoint.architecture import CONSTANT_NAME, HEAD_NAME
+from evomerge.errors import InputError, error_context
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
-# Old releases of transformers saved these constants beside the weights.
-_CONSTANTS = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
-_HEAD = re.compile(r"(lm_head|embed_out)\.\w+$")
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: str
     name: str
     shape: tuple[int, ...]
@@ -29,14 +27,14 @@ class Stored(NamedTuple):
 
     def read(self) -> torch.Tensor:
         """Memory-mapped for as long as the tensor lives."""
-        with blaming(f"{self.file} changed or vanished while it was in use", OSError, SafetensorError, KeyError):
+        with error_context(f"{self.file} changed or vanished while it was in use", OSError, SafetensorError, KeyError):
             if self.file.endswith(".bin"):
                 return _unpickle(self.file)[self.name].detach().contiguous()
             with safe_open(self.file, "pt") as file:
                 return file.get_tensor(self.name)
 
 
-class Key(NamedTuple):
+class TensorKey(NamedTuple):
     """A tensor's place in a model. Embeddings, final norm and head are in no layer."""
 
     layer: int | None
@@ -46,19 +44,14 @@ class Key(NamedTuple):
         return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
 
 
-HEAD = Key(None, "lm_head.weight")
+HEAD = TensorKey(None, "lm_head.weight")
 
 
-def is_head(key: Key) -> bool:
-    return key.layer is None and bool(_HEAD.match(key.role))
+def is_head(key: TensorKey) -> bool:
+    return key.layer is None and bool(HEAD_NAME.match(key.role))
 
 
-def is_before_the_layers(role: str) -> bool:
-    """Of a tensor in no layer."""
-    return bool(re.search(r"embed(?!_out)|wte|wpe", role))
-
-
-class Naming:
+class TensorNames:
     """One checkpoint's names to keys and back, whatever prefix it was saved under."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -70,14 +63,14 @@ class Naming:
         self._root = self.stack[: self.stack.rfind(".", 0, -1) + 1]
         self._outside_layers = {key.role: name for name in names if (key := self.key(name)).layer is None}
 
-    def key(self, name: str) -> Key:
+    def key(self, name: str) -> TensorKey:
         if name.startswith(self.stack):
             layer, role = name.removeprefix(self.stack).split(".", 1)
-            return Key(int(layer), role)
-        head = _HEAD.search(name)
-        return Key(None, head[0] if head else name.removeprefix(self._root))
+            return TensorKey(int(layer), role)
+        head = HEAD_NAME.search(name)
+        return TensorKey(None, head[0] if head else name.removeprefix(self._root))
 
-    def name(self, key: Key) -> str:
+    def name(self, key: TensorKey) -> str:
         if key.layer is not None:
             return f"{self.stack}{key.layer}.{key.role}"
         # A checkpoint with a tied head has no name for one: it belongs beside the model that holds the layers.
@@ -86,11 +79,11 @@ class Naming:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with blaming(f"cannot read {path}", OSError, ValueError):
+    with error_context(f"cannot read {path}", OSError, ValueError):
         return dict(json.loads(path.read_bytes()))
 
 
-def list_checkpoint(folder: Path, *stems: str) -> dict[str, Stored]:
+def list_checkpoint(folder: Path, *stems: str) -> dict[str, StoredTensor]:
     """The tensors in the first of these files, or its shards, that is there."""
     for name in (stem + suffix for suffix in (".safetensors", ".bin") for stem in stems):
         if (folder / name).exists():
@@ -101,16 +94,18 @@ def list_checkpoint(folder: Path, *stems: str) -> dict[str, Stored]:
     raise InputError(f"{folder} holds no {stems[0]}.safetensors, no {stems[-1]}.bin and no shards of either")
 
 
-def _list_file(path: Path) -> dict[str, Stored]:
+def _list_file(path: Path) -> dict[str, StoredTensor]:
     damage = f"{path} is missing, cut off or damaged; download or save it again"
-    with blaming(damage, OSError, SafetensorError, RuntimeError, EOFError, ValueError):
+    with error_context(damage, OSError, SafetensorError, RuntimeError, EOFError, ValueError):
         if path.suffix == ".bin":
             headers: dict[str, Any] = {name: (t.shape, t.dtype) for name, t in _unpickle(str(path)).items()}
         else:
             with safe_open(path, "pt") as file:
                 views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             headers = {name: (v.get_shape(), FLOATS.get(v.get_dtype(), v.get_dtype())) for name, v in views.items()}
-    tensors = {n: Stored(str(path), n, tuple(h[0]), h[1]) for n, h in headers.items() if not _CONSTANTS.search(n)}
+    tensors = {
+        n: StoredTensor(str(path), n, tuple(h[0]), h[1]) for n, h in headers.items() if not CONSTANT_NAME.search(n)
+    }
     for tensor in tensors.values():
         if tensor.dtype not in FLOATS.values():
             raise InputError(f"{tensor.name} is stored as {tensor.dtype}; merge the unquantised model instead")
@@ -139,7 +134,7 @@ def _only_tensors(loaded: Any) -> dict[str, torch.Tensor]:
     return loaded
 
 
-def same_values(first: Stored, second: Stored) -> bool:
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if first == second or first.shape != second.shape:
         return first == second
     a, b = first.read().view(-1), second.read().view(-1)

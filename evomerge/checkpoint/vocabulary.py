@@ -4,13 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from evomerge.checkpoint.adapter import Adapted
-from evomerge.checkpoint.companions import TOKENIZER_FILES
+from evomerge.checkpoint.aux_files import TOKENIZER_FILES
+from evomerge.checkpoint.lora import LoraTensor
 from evomerge.checkpoint.output import Output, TokenRow
-from evomerge.checkpoint.rows import Rows
-from evomerge.checkpoint.source import Source, SourceTerm
-from evomerge.checkpoint.tensors import Key, Stored
-from evomerge.errors import InputError, blaming
+from evomerge.checkpoint.remapped_rows import RemappedRows
+from evomerge.checkpoint.source import Source, SourceTensor
+from evomerge.checkpoint.tensors import StoredTensor, TensorKey
+from evomerge.errors import InputError, error_context
 
 
 class Vocabularies:
@@ -23,7 +23,7 @@ class Vocabularies:
         if any(other.config.get("vocab_size") != first.config.get("vocab_size") for other in others):
             return True
         # Equal files settle it without transformers, which is slow to import.
-        if all(other.companions.only(TOKENIZER_FILES) == first.companions.only(TOKENIZER_FILES) for other in others):
+        if all(other.aux_files.only(TOKENIZER_FILES) == first.aux_files.only(TOKENIZER_FILES) for other in others):
             return False
         return any(ids != next(iter(self._ids.values())) for ids in self._ids.values())
 
@@ -32,7 +32,7 @@ class Vocabularies:
         """Each source's tokens that have a row."""
         ids = {}
         for name, source in self._sources.items():
-            with blaming(f"model '{name}'"):
+            with error_context(f"model '{name}'"):
                 if not source.by_token:
                     raise InputError("it has no embedding of `vocab_size` rows, so its tokens cannot be matched")
                 tokens = source.tokenizer().get_vocab()
@@ -78,10 +78,10 @@ class Vocabularies:
             raise InputError(f"'{row.source}' has no token {row.token_id or row.token or token!r} to take a row from")
         return index
 
-    def _gathered(self, key: Key, picks: np.ndarray, size: int) -> SourceTerm:
+    def _gathered(self, key: TensorKey, picks: np.ndarray, size: int) -> SourceTensor:
         used = np.flatnonzero((picks >= 0).any(1))
         tensors = [source.tensors.get(key) for source in self._sources.values()]
-        parts = tuple(part for place in used if isinstance(part := tensors[place], Stored | Adapted))
+        parts = tuple(part for place in used if isinstance(part := tensors[place], StoredTensor | LoraTensor))
         if len(parts) < len(used) or len({part.shape[1:] for part in parts}) > 1:
             raise InputError(f"the sources' {key} differ in width. Only models of one width can be merged")
-        return Rows(parts, picks[used].tobytes(), (size, *parts[0].shape[1:]))
+        return RemappedRows(parts, picks[used].tobytes(), (size, *parts[0].shape[1:]))

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from evomerge.atomic import atomic_path
 from evomerge.checkpoint.tensors import FLOATS
 from evomerge.errors import InputError
 
@@ -26,13 +26,13 @@ def write_checkpoint(
     dtype: torch.dtype,
     compute: Callable[[str], torch.Tensor],
     config: dict[str, Any],
-    companions: Mapping[str, bytes],
+    aux_files: Mapping[str, bytes],
 ) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     check_disk_space(folder, sum(sizes.values()))
     shards = _split(sizes)
     files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
-    with appearing_whole(folder) as draft:
+    with new_folder(folder) as draft:
         for file, names in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
             _write_shard(draft / file, {name: shapes[name] for name in names}, dtype, compute)
         if len(shards) > 1:
@@ -41,7 +41,7 @@ def write_checkpoint(
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
         config = _without_origin(config) | {"dtype": str(dtype).removeprefix("torch.")}
         (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-        for name, content in companions.items():
+        for name, content in aux_files.items():
             (draft / name).write_bytes(content)
 
 
@@ -64,24 +64,12 @@ def check_unused(folder: Path) -> None:
 
 
 @contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """Yields a folder to write to, whose files appear in `folder` only once all are written."""
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, whose files appear in `folder` once all are written. That must be unused."""
     check_unused(folder)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # An empty folder cannot be replaced if it is a mounted volume, or if its parent is read-only.
-    is_fixed = folder.is_dir() and (
-        os.path.ismount(folder)
-        or not os.access(folder.parent, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
-    )
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}.draft-", dir=folder if is_fixed else folder.parent
-    ) as parent:
-        draft = Path(parent) / folder.name
+    with atomic_path(folder) as draft:
         draft.mkdir()
         yield draft
-        for moved in list(draft.iterdir()) if is_fixed else [draft]:
-            os.replace(moved, folder / moved.name if is_fixed else folder)
 
 
 def _split(sizes: dict[str, int]) -> list[list[str]]:

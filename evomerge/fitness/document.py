@@ -8,107 +8,123 @@ from typing import Any
 import xxhash
 from lm_eval.models.utils import postprocess_generated_text
 
-from evomerge.engine.requests import Generate, Likelihood
-from evomerge.engine.vision import as_files
-from evomerge.errors import blaming
-from evomerge.fitness.encoding import Encoder, TooLong, Truncation
-from evomerge.fitness.subject import Responses, Subject
+from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.engine.vlm_runner import as_files
+from evomerge.errors import error_context
+from evomerge.fitness.lm_eval_task import LmEvalTask, Responses
+from evomerge.fitness.tokenization import RequestTokenizer, TooLong, Truncation
 
-Requests = list[list[Likelihood] | list[Generate]]  # for each instance: its windows, or one request per repeat
+Requests = list[
+    list[LoglikelihoodRequest] | list[GenerateRequest]
+]  # for each instance: its windows, or one request per repeat
 
 
 class Document:
     """One row of a task. Documents that share a dedup key are of one family, which no split divides."""
 
-    def __init__(self, subject: Subject, number: int, row: Any, seed: int) -> None:
-        self.subject, self.number, self.row, self._seed = subject, number, row, seed
+    def __init__(self, lm_task: LmEvalTask, number: int, row: Any, seed: int) -> None:
+        self.lm_task, self.number, self.row, self._seed = lm_task, number, row, seed
         with self._blaming():
-            self.dedup_keys = subject.dedup_keys(row)
+            self.dedup_keys = lm_task.dedup_keys(row)
         self.family = self.dedup_keys[0]
         self.examples: Sequence[Any] = ()
-        self._requests: dict[Encoder, Requests] = {}
-        self._truncated_by: tuple[Encoder, ...] = ()
+        self._requests: dict[RequestTokenizer, Requests] = {}
+        self._truncated_by: tuple[RequestTokenizer, ...] = ()
 
     @property
     def place(self) -> str:
         """Says where the user finds the document."""
-        if self.subject.is_own:
-            return f"{self.subject.task.rows[self.row['row']].place} of {self.subject.origin}"
-        return f"document {self.number + 1} of {self.subject.name}"
+        if self.lm_task.is_from_file:
+            return f"{self.lm_task.task.rows[self.row['row']].place} of {self.lm_task.origin}"
+        return f"document {self.number + 1} of {self.lm_task.name}"
 
     @cached_property
     def instances(self) -> list[Any]:
         with self._blaming():
-            return self.subject.render(self.row, self.number, self.examples)
+            return self.lm_task.render(self.row, self.number, self.examples)
 
     @property
     def is_truncated(self) -> bool:
         """Whether the result's tokenizer and context length cut the prompt."""
-        encoder = self.subject.encoder
-        if encoder in self._requests or not self._surely_fits(encoder):
+        request_tokenizer = self.lm_task.request_tokenizer
+        if request_tokenizer in self._requests or not self._surely_fits(request_tokenizer):
             self.requests()
-        return encoder in self._truncated_by
+        return request_tokenizer in self._truncated_by
 
-    def fits(self, encoder: Encoder) -> bool:
+    def fits(self, request_tokenizer: RequestTokenizer) -> bool:
         """Returns whether the prompt and its answer fit the context, after any cut that the recipe asks for."""
-        if self._surely_fits(encoder):
+        if self._surely_fits(request_tokenizer):
             return True
-        with blaming(self.place, TypeError, ValueError):
+        with error_context(self.place, TypeError, ValueError):
             try:
                 for instance in self.instances:
-                    self._encode(instance, encoder, self.subject.settings.truncate)
+                    self._encode(instance, request_tokenizer, self.lm_task.settings.truncate)
             except TooLong:
                 return False
         return True
 
-    def _surely_fits(self, encoder: Encoder) -> bool:
+    def _surely_fits(self, request_tokenizer: RequestTokenizer) -> bool:
         with self._blaming():
-            return self.subject.surely_fits(self.row, self.examples, encoder)
+            return self.lm_task.surely_fits(self.row, self.examples, request_tokenizer)
 
     def _blaming(self) -> AbstractContextManager[None]:
-        return blaming(f"{self.place} cannot be rendered", Exception)
+        return error_context(f"{self.place} cannot be rendered", Exception)
 
     @property
     def prompt(self) -> str:
         """The text before the answer; for a perplexity, the text itself."""
         return str(self.instances[0].args[0])
 
-    def requests(self, encoder: Encoder | None = None) -> Requests:
+    def requests(self, request_tokenizer: RequestTokenizer | None = None) -> Requests:
         """In the result's chat template, or in that of another encoder."""
-        encoder, instances = encoder or self.subject.encoder, self.instances
-        if encoder not in self._requests:
-            with blaming(self.place, TypeError, ValueError):
+        request_tokenizer, instances = request_tokenizer or self.lm_task.request_tokenizer, self.instances
+        if request_tokenizer not in self._requests:
+            with error_context(self.place, TypeError, ValueError):
                 try:
-                    self._requests[encoder] = [self._encode(instance, encoder, None) for instance in instances]
+                    self._requests[request_tokenizer] = [
+                        self._encode(instance, request_tokenizer, None) for instance in instances
+                    ]
                 except TooLong:
                     # lm-eval's rule. A user's own file has been refused by now, unless the recipe states a rule.
-                    truncate = self.subject.settings.truncate or "left"
-                    self._requests[encoder] = [self._encode(instance, encoder, truncate) for instance in instances]
-                    self._truncated_by += (encoder,)
-        return self._requests[encoder]
+                    truncate: Truncation = self.lm_task.settings.truncate or "left"
+                    self._requests[request_tokenizer] = [
+                        self._encode(instance, request_tokenizer, truncate) for instance in instances
+                    ]
+                    self._truncated_by += (request_tokenizer,)
+        return self._requests[request_tokenizer]
 
-    def respond(self, answers: Callable[[Any], Any], encoder: Encoder | None = None) -> Responses:
+    def respond(self, answers: Callable[[Any], Any], request_tokenizer: RequestTokenizer | None = None) -> Responses:
         """What lm-eval expects for each instance, given the engine's answer to each request."""
         responses = []
-        for instance, requests in zip(self.instances, self.requests(encoder), strict=True):
+        for instance, requests in zip(self.instances, self.requests(request_tokenizer), strict=True):
             if instance.request_type == "generate_until":
-                written = (request for request in requests if isinstance(request, Generate))
-                responses.append([postprocess_generated_text(answers(r), list(r.stops), r.think_end) for r in written])
+                written = (request for request in requests if isinstance(request, GenerateRequest))
+                responses.append(
+                    [postprocess_generated_text(answers(r).text, list(r.stops), r.think_end) for r in written]
+                )
             elif instance.request_type == "loglikelihood":
-                responses.append([answers(requests[0])] * instance.repeats)
+                responses.append([tuple(answers(requests[0]))] * instance.repeats)
             else:
-                responses.append([sum(answers(request)[0] for request in requests)] * instance.repeats)
+                responses.append([sum(answers(request).value for request in requests)] * instance.repeats)
         return responses
 
-    def _encode(self, instance: Any, encoder: Encoder, truncate: Truncation) -> list[Likelihood] | list[Generate]:
+    def _encode(
+        self, instance: Any, request_tokenizer: RequestTokenizer, truncate: Truncation
+    ) -> list[LoglikelihoodRequest] | list[GenerateRequest]:
         if instance.request_type == "loglikelihood":
             context, continuation = instance.args
-            return [encoder.likelihood(context, continuation, truncate, as_lm_eval=not self.subject.is_own)]
+            return [
+                request_tokenizer.likelihood(context, continuation, truncate, as_lm_eval=not self.lm_task.is_from_file)
+            ]
         if instance.request_type == "loglikelihood_rolling":
-            return encoder.rolling(*instance.args)
-        (context, own, *further), settings = instance.args, self.subject.settings
-        request = encoder.generate(context, own, settings.generation, truncate)._replace(think_end=settings.think_end)
+            return request_tokenizer.rolling(*instance.args)
+        (context, own, *further), settings = instance.args, self.lm_task.settings
+        request = request_tokenizer.generate(context, own, settings.generation, truncate)._replace(
+            think_end=settings.think_end
+        )
         if further:
-            request = request._replace(prompt=(), scene=(context, settings.uses_chat, as_files(further[0]["visual"])))
+            request = request._replace(
+                prompt=(), multimodal=(context, settings.uses_chat, as_files(further[0]["visual"]))
+            )
         names = (f"{self._seed} {self.dedup_keys[0]} {instance.idx} {repeat}" for repeat in range(instance.repeats))
         return [request._replace(seed=xxhash.xxh32_intdigest(name.encode())) for name in names]

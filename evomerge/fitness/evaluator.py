@@ -1,4 +1,4 @@
-"""Scoring models on samples of documents."""
+"""Scoring models on batches of documents."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,116 +7,117 @@ from typing import Any
 
 import numpy as np
 
-from evomerge.engine.journal import Journal
-from evomerge.engine.requests import Answers, Completion, Generate, Likelihood
-from evomerge.errors import InputError
-from evomerge.fitness.encoding import Encoder
-from evomerge.fitness.marks import Marks, Result, Sample
-from evomerge.fitness.references import closeness
+from evomerge.engine.requests import RESPONSE_TYPES, Completion, Gradient, GradientRequest, ModelOutput, Request
+from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
+from evomerge.fitness.references import Reference, closeness
+from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
 from evomerge.fitness.reward import in_background
-from evomerge.fitness.subject import UNMARKED, Subject
-from evomerge.merge.terms import Model
+from evomerge.fitness.tokenization import RequestTokenizer
+from evomerge.merge.lazy import LazyModel
+from evomerge.runtime.result_cache import ResultCache
+from evomerge.runtime.sqlite_cache import SqliteCache
 
-Request = Likelihood | Generate
+Respond = Callable[[Request], Any]  # one model's response to a request
 
 
 class Evaluator:
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
-        self._remembered: dict[tuple[Model, tuple[Sample, ...], Encoder | None], Result] = {}
+    """Turns documents into requests, has them answered, and grades the responses."""
 
-    def run(
-        self, models: Sequence[Model], samples: Sequence[Sample], encoder: Encoder | None = None
-    ) -> Iterator[Result]:
-        """`encoder` is a source's own, where that differs from the result's."""
-        asked = [request for sample in samples for request in _requests(sample, encoder)]
-        likelihoods = [request for request in dict.fromkeys(asked) if isinstance(request, Likelihood)]
-        generations = [request for request in dict.fromkeys(asked) if isinstance(request, Generate)]
-        places = {request: index for kind in (likelihoods, generations) for index, request in enumerate(kind)}
+    def __init__(self, results: ResultCache, rewards: SqliteCache) -> None:
+        self._results, self._rewards = results, rewards
+
+    def evaluate(
+        self, models: Sequence[LazyModel], batches: Sequence[DocumentBatch], tokenizer: RequestTokenizer | None = None
+    ) -> Iterator[Evaluation]:
+        """Yields each model's scores in turn. `tokenizer` is a source's own, where that differs from the result's."""
+        asked = [request for batch in batches for request in _requests(batch, tokenizer)]
+        distinct = [request for kind in RESPONSE_TYPES for request in dict.fromkeys(asked) if type(request) is kind]
+        places = {request: place for place, request in enumerate(distinct)}
         # By identity, because hashing a request means reading all its tokens, and this is done for each candidate.
-        place = {id(request): places[request] for request in asked}
-        has_reward = any(sample.task.settings.reward and sample.by == "metric" for sample in samples)
+        place_by_id = {id(request): places[request] for request in asked}
+        has_reward = any(batch.task.settings.reward and batch.by == "metric" for batch in batches)
 
-        # A reward may wait long on a judge, so it works in a thread while the next model answers. Other metrics stay
-        # on this one, because some use signals for their time limits.
-        waiting: list[Callable[[], Result]] = []
-        for answers in self.journal.answer(models, likelihoods, generations):
-            parts: list[Callable[[], Marks]] = []
-            for sample in samples:
-                mark = partial(self._mark, sample, answers, place, encoder)
-                parts.append(in_background(mark).result if sample.task.settings.reward else mark)
-            waiting.append(partial(_result, parts, answers))
+        # A reward may wait long on a judge, so it works in a thread while the next model runs. Other metrics stay on
+        # this one, because some use signals for their time limits.
+        waiting: list[Callable[[], Evaluation]] = []
+        for output in self._results.outputs(models, distinct):
+            parts: list[Callable[[], TaskResult]] = []
+            for batch in batches:
+                grade = partial(self._grade, batch, partial(_response, output, place_by_id), tokenizer)
+                parts.append(in_background(grade).result if batch.task.settings.reward else grade)
+            waiting.append(partial(_evaluation, parts, output))
             if len(waiting) > has_reward:
                 yield waiting.pop(0)()
         yield from (finish() for finish in waiting)
 
-    def recall(
-        self, models: Sequence[Model], samples: Sequence[Sample], encoder: Encoder | None = None
-    ) -> list[Result]:
-        """As `run`, for the few models that are asked about again and again."""
-        key = tuple(samples), encoder
-        new = [model for model in dict.fromkeys(models) if (model, *key) not in self._remembered]
-        for model, result in zip(new, self.run(new, samples, encoder) if new else [], strict=True):
-            self._remembered[model, *key] = result
-            for marks in result.marks:
-                if not marks.is_marked and marks.sample.by == "metric":
-                    raise InputError(f"{marks.sample.task.name} reports no {marks.sample.task.metric} for any document")
-        return [self._remembered[model, *key] for model in models]
+    def gradient(self, model: LazyModel, references: Sequence[tuple[Reference, float]], planned_steps: int) -> Gradient:
+        """Returns the gradient of a weighted sum of the references' log-likelihoods."""
+        requests = [request for reference, _ in references for request in reference.requests]
+        return self._results.gradient(
+            model, GradientRequest(requests, partial(_weighted_sum, references), planned_steps)
+        )
 
-    def _mark(self, sample: Sample, answers: Answers, place: dict[int, int], encoder: Encoder | None) -> Marks:
-        documents = sample.documents
+    def _grade(self, batch: DocumentBatch, respond: Respond, tokenizer: RequestTokenizer | None) -> TaskResult:
+        documents = batch.documents
         values: list[Any] = [None] * len(documents)
         written: list[Completion | None] = [None] * len(documents)
-        if sample.by == "likelihood":
-            values = [_closeness(sample.task.reference(each), answers, place) for each in documents]
-            return Marks(sample, values, written, [[]] * len(documents))
-        scored = list(zip(answers.log_likelihoods.tolist(), answers.greedy.tolist(), strict=True))
-        texts = answers.texts
-
-        def answer_to(request: Request) -> Any:
-            answer = (texts if isinstance(request, Generate) else scored)[place[id(request)]]
-            if answer is None or (isinstance(answer, tuple) and math.isnan(answer[0])):
-                raise FloatingPointError
-            return answer
-
+        if batch.by == "likelihood":
+            values = [_closeness(batch.reference(document), respond) for document in documents]
+            return TaskResult(batch, values, written, [[]] * len(documents))
         try:
-            responses = [document.respond(answer_to, encoder) for document in documents]
+            responses = [document.respond(respond, tokenizer) for document in documents]
         except FloatingPointError:
-            return Marks(sample, values, written, [[]] * len(documents))
-        by_subject: dict[Subject, list[int]] = {}
+            return TaskResult(batch, values, written, [[]] * len(documents))
+        by_lm_task: dict[LmEvalTask, list[int]] = {}
         for index, document in enumerate(documents):
-            by_subject.setdefault(document.subject, []).append(index)
-            if isinstance(response := responses[index][0][0], str):
-                request = document.requests(encoder)[0][0]
-                completion, think_end = answers.completions[place[id(request)]], document.subject.settings.think_end
-                written[index] = _up_to(completion, response, think_end)
-                if document.subject.is_own and completion and _is_still_thinking(completion, think_end):
+            by_lm_task.setdefault(lm_task := document.lm_task, []).append(index)
+            if isinstance(text := responses[index][0][0], str):
+                completion, think_end = respond(document.requests(tokenizer)[0][0]), lm_task.settings.think_end
+                written[index] = _up_to_the_stop(completion, text, think_end)
+                if lm_task.is_from_file and _is_still_thinking(completion, think_end):
                     responses[index] = [[""]]
-        for subject, indices in by_subject.items():
+        for lm_task, indices in by_lm_task.items():
             instances = [documents[index].instances for index in indices]
-            graded = subject.grade(instances, [responses[index] for index in indices], self.journal.memo)
+            graded = lm_task.grade(instances, [responses[index] for index in indices], self._rewards)
             for index, value in zip(indices, graded, strict=True):
                 values[index] = value
-        return Marks(sample, values, written, responses)
+        return TaskResult(batch, values, written, responses)
 
 
-def _requests(sample: Sample, encoder: Encoder | None) -> Iterator[Request]:
-    for document in sample.documents:
-        if sample.by == "metric":
-            yield from (request for requests in document.requests(encoder) for request in requests)
-        elif reference := sample.task.reference(document):
+def _requests(batch: DocumentBatch, tokenizer: RequestTokenizer | None) -> Iterator[Request]:
+    for document in batch.documents:
+        if batch.by == "metric":
+            yield from (request for requests in document.requests(tokenizer) for request in requests)
+        elif reference := batch.reference(document):
             yield from reference.requests
 
 
-def _result(parts: Sequence[Callable[[], Marks]], answers: Answers) -> Result:
-    return Result(tuple(part() for part in parts), answers.seconds, answers.merge_seconds)
+def _response(output: ModelOutput, place_by_id: dict[int, int], request: Request) -> Any:
+    if (response := output.responses[place_by_id[id(request)]]) is None:
+        raise FloatingPointError  # the model gave NaN
+    return response
 
 
-def _closeness(reference: Any, answers: Answers, place: dict[int, int]) -> Any:
+def _evaluation(parts: Sequence[Callable[[], TaskResult]], output: ModelOutput) -> Evaluation:
+    return Evaluation(tuple(part() for part in parts), output.seconds, output.merge_seconds)
+
+
+def _closeness(reference: Reference | None, respond: Respond) -> Any:
     if reference is None:
-        return UNMARKED
-    found = answers.log_likelihoods[[place[id(request)] for request in reference.requests]]
-    return closeness(reference, found) if np.isfinite(found).all() else None
+        return NOT_APPLICABLE
+    try:
+        values = [respond(request).value for request in reference.requests]
+    except FloatingPointError:
+        return None
+    return closeness(reference, np.array(values)) if all(map(math.isfinite, values)) else None
+
+
+def _weighted_sum(references: Sequence[tuple[Reference, float]], values: np.ndarray) -> tuple[float, np.ndarray]:
+    parts = np.split(values, np.cumsum([len(reference.requests) for reference, _ in references])[:-1])
+    with np.errstate(invalid="ignore"):
+        measured = [(weight, *each.measure(part)) for (each, weight), part in zip(references, parts, strict=True)]
+    total = sum(weight * value for weight, value, _ in measured)
+    return total, np.concatenate([weight * grads for weight, _, grads in measured])
 
 
 def _is_still_thinking(completion: Completion, think_end: str | None) -> bool:
@@ -124,9 +125,8 @@ def _is_still_thinking(completion: Completion, think_end: str | None) -> bool:
     return completion.cut_off and think_end is not None and think_end not in completion.text
 
 
-def _up_to(completion: Completion | None, response: str, think_end: str | None) -> Completion | None:
-    if completion is None:
-        return None
+def _up_to_the_stop(completion: Completion, answer: str, think_end: str | None) -> Completion:
+    """The completion with its thinking, but without what follows the answer."""
     after_thought = completion.text.rpartition(think_end)[2] if think_end else completion.text
-    start = len(completion.text) - len(after_thought) + after_thought.index(response)
-    return completion._replace(text=completion.text[: start + len(response)])
+    start = len(completion.text) - len(after_thought) + after_thought.index(answer)
+    return completion._replace(text=completion.text[: start + len(answer)])

@@ -11,14 +11,15 @@ from typing import Any
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from evomerge.errors import Faults, InputError, blaming, suggestion
+from evomerge.errors import Faults, InputError, error_context, suggestion
 from evomerge.fitness.document import Document
-from evomerge.fitness.encoding import Encoder
-from evomerge.fitness.own_task import OwnTask
+from evomerge.fitness.files.file_task import FileTask
+from evomerge.fitness.lm_eval_task import CODE_SWITCH, LmEvalTask, code_execution, hash_row
+from evomerge.fitness.reward import Reward
 from evomerge.fitness.settings import FitnessSettings, TaskList, TaskSettings
-from evomerge.fitness.splitting import assign_families, sample, shuffle, whole_families
-from evomerge.fitness.subject import CODE_SWITCH, Subject, code_execution, hash_row
+from evomerge.fitness.splitting import assign_families, random_sample, shuffle, whole_families
 from evomerge.fitness.task import Task
+from evomerge.fitness.tokenization import RequestTokenizer
 
 _FEWSHOT_SEED = 1234  # lm-eval's, so that prompts are the ones it would use
 _LEAST_TO_SEARCH_ON = 50  # a smaller training split holds only few-shot examples
@@ -28,10 +29,10 @@ _NEEDS_PERMISSION = "executes code that the model writes; pass --allow-code-exec
 class TaskLoader:
     """Loads the tasks of one recipe, and remembers what is held out in any of them."""
 
-    def __init__(self, encoder: Encoder, seed: int, allow_code: bool, minutes: float | None) -> None:
+    def __init__(self, request_tokenizer: RequestTokenizer, seed: int, allow_code: bool, minutes: float | None) -> None:
         """No call of a reward may take longer than the search's `minutes`, or than one minute if that is more."""
         self._reward_seconds = max(60, 60 * (minutes or math.inf))
-        self.encoder, self._seed, self._allow_code = encoder, seed, allow_code
+        self.request_tokenizer, self._seed, self._allow_code = request_tokenizer, seed, allow_code
         self._held_out: set[int] = set()
         self._manager = cache(lambda path, defaults: TaskManager(include_path=path, include_defaults=defaults))
 
@@ -80,13 +81,16 @@ class TaskLoader:
         self._held_out.update(key for document in documents for key in document.dedup_keys)
 
     def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
-        if settings.uses_chat and not self.encoder.tokenizer.chat_template:
+        if settings.uses_chat and not self.request_tokenizer.tokenizer.chat_template:
             raise InputError(f"'{settings.name}' needs a chat template; let `output.like` name a model that has one")
         if settings.data is not None:
-            members, group = [OwnTask(settings, self._seed)], None
+            members, group = [FileTask(settings, self._seed)], None
         else:
             manager = self._find(settings.name, path)
-            with blaming(f"the task '{settings.name}' cannot be loaded", Exception), code_execution(self._allow_code):
+            with (
+                error_context(f"the task '{settings.name}' cannot be loaded", Exception),
+                code_execution(self._allow_code),
+            ):
                 try:
                     loaded = manager.load(settings.name)
                 except ValueError as error:
@@ -99,15 +103,15 @@ class TaskLoader:
         wanted = settings.metric and settings.metric.partition(",")[0]
         average = next((each for each in averages if wanted in (None, each.metric)), None)
         metric = settings.metric or (average and ",".join([average.metric, *(average.filter_list or [])[:1]]))
-        subjects = []
+        lm_tasks, reward = [], settings.reward and Reward(*settings.reward, self._reward_seconds)
         for member in members:
-            subjects.append(Subject(member, settings, metric, self.encoder))
-            metric = metric or subjects[0].metric
-            if subjects[-1].reward:
-                subjects[-1].reward.most_seconds = self._reward_seconds
-        rows = ((subject, *numbered) for subject in subjects for numbered in enumerate(subject.task.eval_docs))
+            lm_tasks.append(LmEvalTask(member, settings, metric, self.request_tokenizer, reward))
+            metric = metric or lm_tasks[0].metric
+        rows = ((lm_task, *numbered) for lm_task in lm_tasks for numbered in enumerate(lm_task.task.eval_docs))
         limit = settings.limit if settings.data is None else None  # a file's rows have been sampled already
-        documents = [Document(*each, self._seed) for each in sample(rows, limit, self._seed, lambda e: hash_row(e[2]))]
+        documents = [
+            Document(*each, self._seed) for each in random_sample(rows, limit, self._seed, lambda e: hash_row(e[2]))
+        ]
         if not documents:
             raise InputError(f"the task '{settings.name}' has no documents")
         by_size = average.weight_by_size if average else True
@@ -124,7 +128,7 @@ class TaskLoader:
         manager = self._manager(path, True)
         if name not in manager.all_tasks:
             for file in sorted(path.rglob("*.yaml")) if path else []:  # lm-eval passes over a broken file in silence
-                with blaming(f"unknown task '{name}', and the task file {file} cannot be read", Exception):
+                with error_context(f"unknown task '{name}', and the task file {file} cannot be read", Exception):
                     load_yaml(file, resolve_func=False)
             raise InputError(f"unknown task '{name}'.{suggestion(name, manager.all_tasks)}")
         return manager
@@ -142,48 +146,49 @@ class TaskLoader:
                 f"every document of '{task.name}' is held out, or shares its prompt or its group with one that is, "
                 "so there is nothing to search on"
             )
-        by_subject: dict[Subject, list[Document]] = {}
+        by_lm_task: dict[LmEvalTask, list[Document]] = {}
         for document in sorted(task.documents + task.holdout, key=lambda document: document.number):
-            by_subject.setdefault(document.subject, []).append(document)
-        for subject, documents in by_subject.items():
-            self._draw_examples(subject, documents, searched[0].subject)
-        check_lengths(task, self.encoder)
+            by_lm_task.setdefault(document.lm_task, []).append(document)
+        for lm_task, documents in by_lm_task.items():
+            self._draw_examples(lm_task, documents, searched[0].lm_task)
+        check_lengths(task, self.request_tokenizer)
         for document in task.documents[:1] + task.holdout[:1]:
             document.requests()  # a fault in a template shows now
         return task
 
-    def _draw_examples(self, subject: Subject, documents: list[Document], searched: Subject) -> None:
+    def _draw_examples(self, lm_task: LmEvalTask, documents: list[Document], searched: LmEvalTask) -> None:
         """From one stream and in lm-eval's order, as it would draw them."""
-        task, config = subject.task, subject.task.config
-        count = config.num_fewshot if subject.settings.num_fewshot is None else subject.settings.num_fewshot
-        if not count or subject.settings.messages or subject.settings.text:
+        task, config = lm_task.task, lm_task.task.config
+        count = config.num_fewshot if lm_task.settings.num_fewshot is None else lm_task.settings.num_fewshot
+        if not count or lm_task.settings.messages or lm_task.settings.text:
             return
         # All of a holdout file is held out, so its examples are those of the file that is searched on.
-        pool = self._examples(subject) or self._examples(searched)
+        pool = self._examples(lm_task) or self._examples(searched)
         sampler = copy.copy(task.sampler).set_rnd(_FEWSHOT_SEED).replace_df(pool)
         sampler.fewshot_indices = None
         source = task.fewshot_cfg.split or config.training_split or config.validation_split or config.test_split
         is_own_pool = source == (config.test_split or config.validation_split) and task.fewshot_cfg.samples is None
-        with blaming(f"{subject.name} has too few documents for {count} examples", ValueError, AssertionError):
+        with error_context(f"{lm_task.name} has too few documents for {count} examples", ValueError, AssertionError):
             for document in documents:
                 document.examples = sampler.sample(n=count, eval_doc=document.row if is_own_pool else None)
 
-    def _examples(self, subject: Subject) -> list[Any]:
+    def _examples(self, lm_task: LmEvalTask) -> list[Any]:
         def keys(row: Any) -> Sequence[int]:
             with suppress(Exception):  # examples may have fields and templates of their own
-                return subject.dedup_keys(row)
+                return lm_task.dedup_keys(row)
             return [hash_row(row)]
 
-        return [row for row in subject.task.sampler.fewshot_docs() if self._held_out.isdisjoint(keys(row))]
+        return [row for row in lm_task.task.sampler.fewshot_docs() if self._held_out.isdisjoint(keys(row))]
 
 
-def check_lengths(task: Task, encoder: Encoder) -> None:
+def check_lengths(task: Task, request_tokenizer: RequestTokenizer) -> None:
     """Refuses a user's own prompts that do not fit the model's context, unless the recipe says how to cut them."""
     documents = task.documents + task.holdout if task.settings.data else []
-    if unfit := [document for document in documents if not document.fits(encoder)]:
+    if unfit := [document for document in documents if not document.fits(request_tokenizer)]:
         advice = "" if task.settings.truncate else ", or say which part to cut with `truncate: left` or `middle`"
         raise InputError(
-            f"{len(unfit)} of the {len(documents)} prompts of '{task.name}' do not fit in {encoder.max_length} tokens "
+            f"{len(unfit)} of the {len(documents)} prompts of '{task.name}' do not fit in "
+            f"{request_tokenizer.max_length} tokens "
             f"with their answers, such as {min(unfit, key=lambda each: each.number).place}. "
             f"Shorten them or the answers (`max_gen_toks`){advice}"
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from evomerge.fitness.marks import Marks, Result
+from evomerge.fitness.results import Evaluation, TaskResult
 from evomerge.fitness.settings import SourceFloor
 from evomerge.fitness.task import Task
 
@@ -11,7 +11,7 @@ _PRICE_OF_SHORTFALL = 2.0
 
 
 class Objective:
-    def __init__(self, tasks: Sequence[Task], baselines: Mapping[str, Result]) -> None:
+    def __init__(self, tasks: Sequence[Task], baselines: Mapping[str, Evaluation]) -> None:
         """`baselines` are the sources' results by the metric. The best of them sets each task's scale."""
         self._anchors: dict[Task, float] = {}
         self.floors: dict[Task, float] = {}
@@ -31,29 +31,41 @@ class Objective:
             return 2 * anchor / (anchor + max(score, 0))  # 1 at the best source, and 0 however large a perplexity gets
         return task.sign * score / max(1.0, abs(anchor))
 
-    def merit(self, marks: Marks) -> float:
-        return marks.score if marks.sample.by == "likelihood" else self.utility(marks.sample.task, marks.score)
+    def merit(self, task_result: TaskResult) -> float:
+        return (
+            task_result.score
+            if task_result.batch.by == "likelihood"
+            else self.utility(task_result.batch.task, task_result.score)
+        )
 
-    def shortfall(self, result: Result) -> float:
+    def merits(self, evaluation: Evaluation) -> list[float]:
+        """Returns the merit of each task that has a weight, which is what a Pareto front is drawn over."""
+        return [self.merit(result) for result in evaluation.tasks if result.batch.task.settings.weight]
+
+    def shortfall(self, result: Evaluation) -> float:
         """How far below their floors the scores are, added up."""
-        floored = [marks for marks in result.marks if marks.sample.task in self.floors and marks.sample.by == "metric"]
-        return sum(max(0.0, -self.margin(marks)) for marks in floored)
+        floored = [
+            task_result
+            for task_result in result.tasks
+            if task_result.batch.task in self.floors and task_result.batch.by == "metric"
+        ]
+        return sum(max(0.0, -self.margin(task_result)) for task_result in floored)
 
-    def margin(self, marks: Marks) -> float:
-        task = marks.sample.task
-        return round(self.merit(marks) - self.utility(task, self.floors[task]), 12)
+    def margin(self, task_result: TaskResult) -> float:
+        task = task_result.batch.task
+        return round(self.merit(task_result) - self.utility(task, self.floors[task]), 12)
 
-    def mean(self, result: Result) -> float:
+    def mean(self, result: Evaluation) -> float:
         """The weighted mean of the tasks' merits; −∞ for a model that gave NaN."""
-        marked = [marks for marks in result.marks if marks.is_marked]
-        total = sum(marks.sample.task.settings.weight * self.merit(marks) for marks in marked)
-        mean = total / (sum(marks.sample.task.settings.weight for marks in marked) or 1)
+        marked = [task_result for task_result in result.tasks if task_result.has_values]
+        total = sum(task_result.batch.task.settings.weight * self.merit(task_result) for task_result in marked)
+        mean = total / (sum(task_result.batch.task.settings.weight for task_result in marked) or 1)
         return mean if math.isfinite(mean) else -math.inf
 
-    def fitness(self, result: Result) -> float:
+    def fitness(self, result: Evaluation) -> float:
         return self.mean(result) - _PRICE_OF_SHORTFALL * self.shortfall(result)
 
-    def standing(self, result: Result) -> tuple[bool, float]:
+    def standing(self, result: Evaluation) -> tuple[bool, float]:
         """What finalists are ordered by: meeting every floor comes first."""
         fitness = self.fitness(result)
         return math.isfinite(fitness) and not self.shortfall(result), fitness

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evomerge.engine.requests import Generate, Likelihood
+from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
 from evomerge.fitness.document import Document
-from evomerge.fitness.subject import UNMARKED
+from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
 
 # Log-likelihood is counted per token, so that long answers do not drown short ones, but over at least this many.
 _LEAST_TOKENS = 4
 
 
-class Text(NamedTuple):
-    requests: tuple[Likelihood, ...]
+class TextReference(NamedTuple):
+    requests: tuple[LoglikelihoodRequest, ...]
 
     def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
         """The document's value, and its slope along each request's log-likelihood."""
@@ -23,10 +23,10 @@ class Text(NamedTuple):
         return float(log_likelihoods.sum()) / tokens, np.full(len(self.requests), 1 / tokens)
 
 
-class Choices(NamedTuple):
+class ChoiceReference(NamedTuple):
     """The likelihood of a right choice among all the choices."""
 
-    requests: tuple[Likelihood, ...]
+    requests: tuple[LoglikelihoodRequest, ...]
     right: np.ndarray
     factors: np.ndarray  # for a metric that evens out the choices' lengths
 
@@ -34,11 +34,11 @@ class Choices(NamedTuple):
         every = log_likelihoods * self.factors
         right = np.where(self.right, every, -np.inf)
         every_total, right_total = np.logaddexp.reduce(every), np.logaddexp.reduce(right)
-        slopes = (np.exp(right - right_total) - np.exp(every - every_total)) * self.factors
-        return float(right_total - every_total) / _LEAST_TOKENS, slopes / _LEAST_TOKENS
+        grads = (np.exp(right - right_total) - np.exp(every - every_total)) * self.factors
+        return float(right_total - every_total) / _LEAST_TOKENS, grads / _LEAST_TOKENS
 
 
-Reference = Text | Choices
+Reference = TextReference | ChoiceReference
 
 
 def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
@@ -51,20 +51,20 @@ def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
 
 def given_reference(document: Document) -> Reference | None:
     """The reference that the task itself provides."""
-    if document.subject.output_type == "multiple_choice":
+    if document.lm_task.output_type == "multiple_choice":
         return _choices(document)
-    if document.subject.output_type == "generate_until":
+    if document.lm_task.output_type == "generate_until":
         target = target_text(document)
         if target is None:
             return None
-        context, task = document.instances[0].args[0], document.subject.task
-        delimiter = document.row.get("delimiter", "") if document.subject.is_own else task.config.target_delimiter
+        context, task = document.instances[0].args[0], document.lm_task.task
+        delimiter = document.row.get("delimiter", "") if document.lm_task.is_from_file else task.config.target_delimiter
         return written_reference(document, ("" if context[-1:].isspace() else delimiter) + target)
-    return Text(_likelihoods(document))
+    return TextReference(_likelihoods(document))
 
 
 def target_text(document: Document) -> str | None:
-    task = document.subject.task
+    task = document.lm_task.task
     if task.config.doc_to_target is None:
         return None
     target = task.doc_to_target(document.row)
@@ -74,24 +74,28 @@ def target_text(document: Document) -> str | None:
     return str(target).strip() or None
 
 
-def written_reference(document: Document, answer: str, cut_off: bool = False) -> Text | None:
+def written_reference(document: Document, answer: str, cut_off: bool = False) -> TextReference | None:
     """An answer with the line break or end token that closes it, because a model must also know when to stop."""
-    request, encoder = document.requests()[0][0], document.subject.encoder
-    assert isinstance(request, Generate)
+    request, request_tokenizer = document.requests()[0][0], document.lm_task.request_tokenizer
+    assert isinstance(request, GenerateRequest)
     ending = next((stop for stop in request.stops if stop.isspace()), "")
-    if document.subject.settings.uses_chat or not request.stops:
-        ending = encoder.tokenizer.eos_token
+    if document.lm_task.settings.uses_chat or not request.stops:
+        ending = request_tokenizer.tokenizer.eos_token
     ending = "" if cut_off else ending
-    likelihood = encoder.likelihood(document.instances[0].args[0], answer + ending, "left", not document.subject.is_own)
-    return Text((likelihood,)) if likelihood.scored else None
+    likelihood = request_tokenizer.likelihood(
+        document.instances[0].args[0], answer + ending, "left", not document.lm_task.is_from_file
+    )
+    return TextReference((likelihood,)) if likelihood.scored else None
 
 
-def _likelihoods(document: Document) -> tuple[Likelihood, ...]:
-    return tuple(request for requests in document.requests() for request in requests if isinstance(request, Likelihood))
+def _likelihoods(document: Document) -> tuple[LoglikelihoodRequest, ...]:
+    return tuple(
+        request for requests in document.requests() for request in requests if isinstance(request, LoglikelihoodRequest)
+    )
 
 
-def _choices(document: Document) -> Choices | None:
-    subject, task = document.subject, document.subject.task
+def _choices(document: Document) -> ChoiceReference | None:
+    lm_task, task = document.lm_task, document.lm_task.task
     texts = task.doc_to_choice(document.row)
     if task.config.process_results is None:
         gold = task.doc_to_text(document.row) if task.multiple_input else task.doc_to_target(document.row)
@@ -102,17 +106,17 @@ def _choices(document: Document) -> Choices | None:
     if right.all() or not right.any():
         return None
     lengths = np.array([max(1, len(text)) for text in texts])
-    factors = lengths.mean() / lengths if subject.evens_lengths else np.ones(len(texts))
-    return Choices(_likelihoods(document)[: len(texts)], right, factors)
+    factors = lengths.mean() / lengths if lm_task.evens_lengths else np.ones(len(texts))
+    return ChoiceReference(_likelihoods(document)[: len(texts)], right, factors)
 
 
 def _preferred_by_metric(document: Document, count: int) -> np.ndarray:
     """A task that grades in its own way may have a dummy target, so we ask what it makes of each choice."""
-    subject, instances = document.subject, range(len(document.instances))
+    lm_task, instances = document.lm_task, range(len(document.instances))
     sure_of: Sequence[list[list[tuple[float, bool]]]] = [
         [[(-0.01, True) if index == choice else (-20.0, False)] for index in instances] for choice in range(count)
     ]
-    values = subject.grade([document.instances] * count, sure_of)
-    scores = np.array([0.0 if value is UNMARKED else subject.aggregate([value]) for value in values])
-    scores = scores if subject.higher_is_better else -scores
+    values = lm_task.grade([document.instances] * count, sure_of)
+    scores = np.array([0.0 if value is NOT_APPLICABLE else lm_task.aggregate([value]) for value in values])
+    scores = scores if lm_task.higher_is_better else -scores
     return scores > (scores.max() + scores.min()) / 2

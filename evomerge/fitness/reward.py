@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from evomerge.errors import InputError, blaming, suggestion
-from evomerge.memo import Memo
+from evomerge.errors import InputError, error_context, suggestion
+from evomerge.runtime.sqlite_cache import SqliteCache
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,11 @@ class _Hung(InputError):
 class Reward:
     """A user's function that judges written answers. It is called by one thread at a time."""
 
-    def __init__(self, file: Path, name: str) -> None:
+    def __init__(self, file: Path, name: str, most_seconds: float = math.inf) -> None:
+        """A call that takes longer than `most_seconds` stops the run."""
         self._label, self._lock = f"the reward {file.name}:{name}", threading.Lock()
-        self.most_seconds = math.inf  # for one call
-        with blaming(f"{self._label} cannot be loaded", Exception):
+        self._most_seconds = most_seconds
+        with error_context(f"{self._label} cannot be loaded", Exception):
             defined = runpy.run_path(str(file))
         functions = {key: value for key, value in defined.items() if callable(value)}
         if name not in functions:
@@ -63,20 +64,20 @@ class Reward:
         self.depends_on = {key: xxhash.xxh3_64_hexdigest(os.fsencode(outside[key])) for key in sorted(outside)}
         self._version = code + name.encode() + "".join(self.depends_on.values()).encode()
 
-    def __call__(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], memo: Memo) -> list[float]:
+    def __call__(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], cache: SqliteCache) -> list[float]:
         """The function is asked only about answers that it has not judged in this run folder."""
         with self._lock:
-            return self._judge(rows, responses, memo)
+            return self._judge(rows, responses, cache)
 
-    def _judge(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], memo: Memo) -> list[float]:
+    def _judge(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], cache: SqliteCache) -> list[float]:
         pairs = list(zip(rows, responses, strict=True))
         keys = ["reward " + xxhash.xxh3_128_hexdigest(self._version + repr(pair).encode()) for pair in pairs]
-        known = {key: memo.get(key) for key in keys}
+        known = {key: cache.get(key) for key in keys}
         new = list({key: pair for key, pair in zip(keys, pairs, strict=True) if known[key] is None}.items())
         for start in range(0, len(new), BATCH):
             batch = dict(new[start : start + BATCH])
             for key, value in zip(batch, self._insist(list(batch.values())), strict=True):
-                memo.put(key, value)
+                cache.put(key, value)
                 known[key] = value
         return [known[key] for key in keys]
 
@@ -89,7 +90,9 @@ class Reward:
             except Exception as error:  # the user's code may fail in any way
                 log.warning("Trying %s again after %s: %s", self._label, type(error).__name__, error)
                 time.sleep(pause)
-        with blaming(f"{self._label} keeps failing; once it works, the same command goes on from here", Exception):
+        with error_context(
+            f"{self._label} keeps failing; once it works, the same command goes on from here", Exception
+        ):
             return self._ask(pairs)
 
     def _ask(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
@@ -98,8 +101,8 @@ class Reward:
             in_background(lambda: [float(value) for value in self._function(rows, responses)], CALL_THREAD),
             0.0,
         )
-        while not wait([call], step := min(max(FIRST_REPORT, waited), self.most_seconds - waited)).done:
-            if (waited := waited + step) >= self.most_seconds:
+        while not wait([call], step := min(max(FIRST_REPORT, waited), self._most_seconds - waited)).done:
+            if (waited := waited + step) >= self._most_seconds:
                 raise _Hung(
                     f"{self._label} has not answered for {waited:.0f} s, which is more than the recipe's `minutes`; "
                     "once it works, the same command goes on from here"

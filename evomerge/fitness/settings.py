@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from evomerge.config.settings import Invalid, LocalPath, Settings, beside_the_file
 from evomerge.errors import Fault
-from evomerge.settings.base import Invalid, LocalPath, Settings, beside_the_file
 
 UNSETTLED = "???"  # what `init` writes where it cannot tell what the user means
 _KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text", "target_delimiter")

@@ -30,7 +30,7 @@ def text_keys(text: str, further: str = "") -> list[int]:
     return [hash_text(f"{form}\0{further}") for form in ("".join(words), " ".join(sorted(words)))]
 
 
-def sample(rows: Iterable[T], limit: int | None, seed: int, identity: Callable[[T], int]) -> list[T]:
+def random_sample(rows: Iterable[T], limit: int | None, seed: int, identity: Callable[[T], int]) -> list[T]:
     """Returns a random sample in the given order, and holds no more. It follows from the seed and the content alone."""
     if limit is None:
         return list(rows)

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from evomerge.fallback import announce_fallback
+from evomerge.logs import announce_fallback
 
 T = TypeVar("T")
 

@@ -6,14 +6,14 @@ import time
 import numpy as np
 import torch
 
-from evomerge.errors import InputError, blaming
+from evomerge.errors import InputError, error_context
 
 
 def choose_device(name: str | None) -> torch.device:
     # Without this, memory that streamed tensors of many sizes have freed lies in pieces too small to use.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    with blaming("--device", RuntimeError):
+    with error_context("--device", RuntimeError):
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return torch.device("cpu")

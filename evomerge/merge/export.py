@@ -5,36 +5,81 @@ from pathlib import Path
 
 import torch
 
+from evomerge.checkpoint.tensors import StoredTensor
 from evomerge.checkpoint.writing import write_checkpoint
-from evomerge.merge.builder import Builder
-from evomerge.merge.finite import checked
-from evomerge.merge.library import Library
-from evomerge.merge.terms import Model
+from evomerge.errors import InputError
+from evomerge.merge.lazy import LazyModel, LazyTensor, leaves
+from evomerge.merge.materializer import Materializer
+from evomerge.merge.sources import Sources
 
 
-def export(library: Library, builder: Builder, folder: Path, papers: Mapping[str, bytes] | None = None) -> None:
-    """`papers` are further files to put beside the weights."""
-    model = library.result
-    form = library.form_of(model)
+def export(
+    sources: Sources,
+    model: LazyModel,
+    materializer: Materializer,
+    folder: Path,
+    extra_files: Mapping[str, bytes] | None = None,
+) -> None:
+    """Writes a model whose hop scales are folded in, as a checkpoint. `extra_files` are put beside the weights."""
+    template = sources.template_for(model)
     by_key = dict(model.items())
-    config, terms = form.whole(by_key)
+    config, lazy_tensors = template.whole(by_key)
 
     def compute(name: str) -> torch.Tensor:
-        tensor = builder.build(terms[name])
-        library.check_unchanged()
-        return checked(tensor, name, terms[name], library)
+        tensor = materializer.build(lazy_tensors[name])
+        sources.check_unchanged()
+        return require_finite(tensor, name, lazy_tensors[name], sources)
 
     write_checkpoint(
         folder,
-        {name: term.shape for name, term in terms.items()},
-        library.dtype,
+        {name: lazy.shape for name, lazy in lazy_tensors.items()},
+        sources.dtype,
         compute,
         config,
-        {**form.companions, **(papers or {})},
+        {**template.aux_files, **(extra_files or {})},
     )
 
 
-def bytes_needed(library: Library, depth: int) -> int:
-    model = library.models[library.like]
-    layer = max(Model((), (layer,)).size for layer in model.layers)
-    return (Model(model.ends, ()).size + depth * layer + library.template.carried_size) * library.dtype.itemsize
+def bytes_needed(sources: Sources, depth: int) -> int:
+    model = sources.models[sources.like]
+    layer = max(LazyModel((), (layer,)).size for layer in model.layers)
+    return (LazyModel(model.ends, ()).size + depth * layer + sources.template.carried_size) * sources.dtype.itemsize
+
+
+def require_finite(tensor: torch.Tensor, name: str, lazy: LazyTensor, sources: Sources) -> torch.Tensor:
+    """Returns the tensor that was computed from the term, if all its entries are finite."""
+    if _is_finite(tensor):
+        return tensor
+    stored = list(dict.fromkeys(leaves(lazy)))
+    for leaf in stored:
+        if not _is_finite(leaf.read()):
+            raise InputError(f"{name} cannot be merged: {_not_finite(leaf, sources)}")
+    largest, leaf = max((float(leaf.read().abs().max()), leaf) for leaf in stored)
+    raise InputError(
+        f"{name} overflows {str(tensor.dtype).removeprefix('torch.')} when it is merged: its entries reach "
+        f"{largest:.3g} in {_owner(leaf, sources)}. Choose a dtype with a wider range, or smaller weights"
+    )
+
+
+def check_embeddings(sources: Sources) -> None:
+    """Refuses sources with NaN outside their layers. A rare token's row would not show in a search's scores."""
+    for leaf in dict.fromkeys(
+        leaf for model in sources.models.values() for _, lazy in model.ends for leaf in leaves(lazy)
+    ):
+        if not _is_finite(leaf.read()):
+            raise InputError(_not_finite(leaf, sources))
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not tensor.numel() or bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+
+
+def _not_finite(leaf: StoredTensor, sources: Sources) -> str:
+    return f"{_owner(leaf, sources)} holds NaN or infinity in {leaf.name}"
+
+
+def _owner(leaf: StoredTensor, sources: Sources) -> str:
+    for name, source in sources.originals.items():
+        if any(leaf in leaves(lazy) for lazy in source.tensors.values()):
+            return f"the source '{name}'"
+    return f"the file {leaf.file}"

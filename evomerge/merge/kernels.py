@@ -22,7 +22,7 @@ def blend(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: 
     return tensors[0].copy_(_evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors[1:]))
 
 
-def tally(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
+def reduce_sums(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
     """The sum of each of the formula's tensors, in float64 so that their order does not show. There is no result."""
     parts = _evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors)
     return torch.stack([part.sum(dtype=torch.float64) for part in parts])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 Value = bool | float | str
 ROWS = 5  # of `Operands.numbers`
-WEIGHTS, SETTLED = 0, ROWS - 1  # the row that a warm start differentiates, and the one that a tally fills
+WEIGHTS, REDUCED = 0, ROWS - 1  # the row that a warm start differentiates, and the one that a tally fills
 
 
 class Gene(NamedTuple):
@@ -61,18 +61,18 @@ class Formula(NamedTuple):
     options: tuple[Hashable, ...] = ()
 
 
-class Tally(NamedTuple):
+class Reduction(NamedTuple):
     """A first pass, for coefficients that depend on what the genes keep."""
 
     parts: Formula  # gives a list of tensors, each of which is summed
-    settle: Callable[[Tensor], Tensor]  # from those sums to row SETTLED
+    finish: Callable[[Tensor], Tensor]  # from those sums to row SETTLED
 
 
-class Pass(NamedTuple):
+class KernelPlan(NamedTuple):
     formula: Formula
     numbers: Sequence[Sequence[float]] = ()  # the first rows of `Operands.numbers`
     maps: Callable[[], Sequence[Tensor | np.ndarray]] = list  # further operands that broadcast to the tensor's shape
-    tally: Tally | None = None
+    reduction: Reduction | None = None
 
 
 class Inputs(Protocol):
@@ -88,7 +88,7 @@ class Inputs(Protocol):
 
 
 class Method(NamedTuple):
-    plan: Callable[[Inputs], Pass]
+    plan: Callable[[Inputs], KernelPlan]
     parameters: Mapping[str, Parameter]
     base: Literal["required", "optional", "unused"]
     inputs: tuple[int, int | None] = (1, None)  # the fewest and the most, besides the base
@@ -121,7 +121,7 @@ def weighted_sum(vectors: list[Tensor], weights: Tensor, normalize: bool = False
     return ratio(total, add_up(weights.unbind())) if normalize else total
 
 
-def agreeing(vectors: list[Tensor]) -> list[Tensor]:
+def majority_sign_mask(vectors: list[Tensor]) -> list[Tensor]:
     """1.0 where a vector has the sign of their sum. A sum of zero counts as positive."""
     against = 2 * is_below(add_up(vectors), 0) - 1
     return [is_below(vector * against, 0) for vector in vectors]

@@ -8,12 +8,13 @@ from typing_extensions import TypedDict
 
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
-from evomerge.errors import Fault, Place, suggestion
-from evomerge.evolve.settings import KEYS_OF_SPACE, Stage
+from evomerge.config.settings import Invalid, Settings, folder_of
+from evomerge.errors import Fault, Place, unknown_name
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
-from evomerge.merge.description import check_inputs
 from evomerge.merge.methods import METHODS
-from evomerge.settings.base import Invalid, Settings, folder_of
+from evomerge.merge.saved import check_inputs, graph_faults
+from evomerge.optimize.optimizers import OPTIMIZERS
+from evomerge.optimize.stage import KEYS_OF_SPACE, Stage
 
 BASE = "base"
 MOST_PARTS = 256  # models, or stages
@@ -108,39 +109,32 @@ class Recipe(Settings):
             yield Fault(("models", BASE), f"the name '{BASE}' is taken by the recipe's base; call it something else")
         for keys, name in self.output.sources_named().items():
             if name not in self.locations:
-                yield Fault(("output", *keys), f"unknown model '{name}'.{suggestion(name, self.locations)}")
+                yield unknown_name(("output", *keys), "model", name, self.locations)
         lists: dict[Place, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
         for place, fitness in ({(): self.fitness} | lists).items():
             for index, task in enumerate(fitness.tasks if fitness else []):
                 if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.locations:
-                    message = f"unknown model '{floor.source}'.{suggestion(floor.source, self.locations)}"
-                    yield Fault((*place, "fitness", "tasks", index, "at_least"), message)
+                    at = *place, "fitness", "tasks", index, "at_least", "source"
+                    yield unknown_name(at, "model", floor.source, self.locations)
 
     def _faults_in_stages(self) -> Iterator[Fault]:
-        stages, known = self.filled_stages(), set(self.locations)
-        names, used = {stage.name for stage in stages}, {name for stage in stages for name in stage.models or []}
+        stages = self.filled_stages()
+        faults, used = list(graph_faults(self.locations, stages)), {name for stage in stages for name in stage.inputs}
+        all_are_known = used <= {*self.locations, *(stage.name for stage in stages)}
         for index, stage in enumerate(stages):
-            place: Place = ("stages", index) if self.stages else ("models",)
-            if stage.name in known:
-                yield Fault(place, f"the name '{stage.name}' is used twice among the models and stages")
-            for number, name in enumerate(stage.models or []):
-                if name not in known:
-                    wrong = (
-                        f"stage '{name}', which does not come before it"
-                        if name in names
-                        else f"the unknown model '{name}'."
-                    )
-                    hint = "" if name in names else suggestion(name, known)
-                    yield Fault((*place, "models", number), f"stage '{stage.name}' uses {wrong}{hint}")
+            place: Place = "stages", index
             if stage.space == "parameters" and METHODS[stage.method].base == "required" and not self.base:
-                yield Fault(place, f"{stage.method} needs `base`, what the models were tuned from")
+                faults.append(
+                    Fault(place, f"{stage.method} needs `base`, what the models were tuned from", needs=("base",))
+                )
             try:
-                check_inputs(stage.method, len(stage.models or []))
+                check_inputs(stage.method, len(stage.inputs))
             except ValueError as error:
-                yield Fault(place, f"{error}; name them under `models`")
-            if stage is not stages[-1] and stage.name not in used and used <= names | known:
-                yield Fault(place, f"nothing uses stage '{stage.name}'; name it in a later stage's `models`")
-            known.add(stage.name)
+                faults.append(Fault(place, f"{error}; name them under `models`", needs=("models",)))
+            if stage is not stages[-1] and stage.name not in used and all_are_known:
+                message = f"nothing uses stage '{stage.name}'; name it in a later stage's `models`"
+                faults.append(Fault(place, message, needs=("models", "stages")))
+        return (fault if self.stages else fault._replace(place=("models",)) for fault in faults)
 
 
 def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
@@ -149,3 +143,10 @@ def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
     return fitness.model_dump(mode="json", exclude_none=True, exclude=set(SharedSettings.model_fields)) | {
         "tasks": tasks
     }
+
+
+def recipe_schema() -> dict[str, Any]:
+    schema = Recipe.model_json_schema()
+    stage = schema["$defs"]["Stage"]["properties"]
+    stage["method"]["enum"], stage["optimizer"]["enum"] = sorted(METHODS), sorted(OPTIMIZERS)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from evomerge.api.options import Options
-from evomerge.api.preparing import prepare
-from evomerge.engine.packing import shared_lengths
-from evomerge.engine.requests import Generate
-from evomerge.merge.terms import entries
-from evomerge.recipe.files import open_recipe
+from evomerge.commands.prepare import prepare
+from evomerge.engine.prefix_tree import shared_lengths
+from evomerge.engine.requests import GenerateRequest
+from evomerge.merge.lazy import numel
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 
 @cache
@@ -55,16 +55,17 @@ def floors(recipe, bandwidth, flops):
 
     The latter is None where answers end at lengths that cannot be known beforehand.
     """
-    prepared = prepare(open_recipe(recipe).sound(), Options(device="cpu"))
-    model, config = prepared.library.result, prepared.library.config
-    merging = (len(prepared.library.sources) + 1) * 2 * model.size / bandwidth
-    body = sum(entries(term) for key, term in model.items() if key.layer is not None)
+    prepared = prepare(open_recipe(recipe).validated(), Options(device="cpu"))
+    sources = prepared.plan.sources
+    model, config = sources.models[sources.like], sources.config
+    merging = (len(sources.models) + 1) * 2 * model.size / bandwidth
+    body = sum(numel(lazy) for key, lazy in model.items() if key.layer is not None)
     head = config["vocab_size"] * config["hidden_size"]
-    requests = [r for task in prepared.agenda.tasks for d in task.documents for each in d.requests() for r in each]
-    generations = [request for request in requests if isinstance(request, Generate)]
+    requests = [r for task in prepared.plan.tasks for d in task.documents for each in d.requests() for r in each]
+    generations = [request for request in requests if isinstance(request, GenerateRequest)]
     if any(dict(request.options)["do_sample"] for request in generations):
         return merging, None
-    sequences = sorted(r.prompt[:-1] if isinstance(r, Generate) else r.tokens[:-1] for r in requests)
+    sequences = sorted(r.prompt[:-1] if isinstance(r, GenerateRequest) else r.tokens[:-1] for r in requests)
     seconds = 2 * body * (sum(map(len, sequences)) - sum(shared_lengths(sequences))) / flops
     token_bytes = 4 * len(model.layers) * config["num_key_value_heads"] * config["head_dim"]
     for step in range(max((request.max_tokens for request in generations), default=0)):

@@ -129,18 +129,19 @@ class Benchmark:
 
     def own_recipe(self):
         from benchmarking import ours
-        from evomerge.checkpoint.opening import open_sources
+        from evomerge.checkpoint.loading import open_sources
         from evomerge.checkpoint.output import Output
-        from evomerge.merge.builder import Builder
         from evomerge.merge.devices import choose_device
         from evomerge.merge.export import export
-        from evomerge.merge.library import Library
-        from evomerge.recipe.files import open_recipe
+        from evomerge.merge.materializer import Materializer
+        from evomerge.merge.sources import Sources
+        from evomerge.recipe.loading import open_recipe
 
-        recipe = open_recipe(self.arguments.recipe).sound()
+        recipe = open_recipe(self.arguments.recipe).validated()
         self.models = {name: self.scratch / "models" / name for name in recipe.locations}
         for name, source in open_sources(recipe.locations, recipe.base).items():  # mergekit wants full checkpoints
-            export(Library({name: source}, Output()), Builder(choose_device("cpu"), source.dtype), self.models[name])
+            alone, materializer = Sources({name: source}, Output()), Materializer(choose_device("cpu"), source.dtype)
+            export(alone, alone.models[name], materializer, self.models[name])
         run, seconds, _ = ours.search(self.arguments.recipe, self.scratch / "run")
         tasks, method = [task.name for task in recipe.fitness.tasks], recipe.filled_stages()[0].method
         peers = [

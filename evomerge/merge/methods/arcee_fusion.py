@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.merge.method import Formula, Inputs, Method, Operands, Pass
+from evomerge.merge.method import Formula, Inputs, KernelPlan, Method, Operands
 
 
-def _plan(x: Inputs) -> Pass:
-    return Pass(Formula(_combine), maps=lambda: [x.measure(_is_important)])
+def _plan(x: Inputs) -> KernelPlan:
+    return KernelPlan(Formula(_combine), maps=lambda: [x.measure(_is_important)])
 
 
 def _is_important(_: None, inputs: list[Tensor]) -> Tensor:

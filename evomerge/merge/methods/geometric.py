@@ -6,17 +6,17 @@ from itertools import combinations
 import numpy as np
 from torch import Tensor
 
-from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, Method, Operands, Parameter, Pass, add_up
+from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, KernelPlan, Method, Operands, Parameter, add_up
 from evomerge.merge.statistics import Lines, inner_products
 
 _TINY = 1e-8
 
 
-def _slerp(x: Inputs) -> Pass:
+def _slerp(x: Inputs) -> KernelPlan:
     return _mix(x, _on_the_arc(x.measure(inner_products, "whole"), x.settings["t"], straight_beyond=0.9995))
 
 
-def _nuslerp(x: Inputs) -> Pass:
+def _nuslerp(x: Inputs) -> KernelPlan:
     (first, second), settings = x.settings["weight"], x.settings
     t = 0.5 if abs(first + second) < 1e-6 else second / (first + second)
     lines: Lines = "whole" if settings["nuslerp_flatten"] else "columns" if settings["nuslerp_row_wise"] else "rows"
@@ -31,7 +31,7 @@ def _on_the_arc(products: np.ndarray, t: float, straight_beyond: float) -> np.nd
     return np.where(is_straight, steps, np.sin(steps * angle) / np.sin(angle))
 
 
-def _multislerp(x: Inputs) -> Pass:
+def _multislerp(x: Inputs) -> KernelPlan:
     """The weighted mean of the directions, at the weighted mean of the lengths."""
     (products,), weights = x.measure(inner_products, "whole"), np.array(x.settings["weight"])
     if x.count == 1:
@@ -42,7 +42,7 @@ def _multislerp(x: Inputs) -> Pass:
     return _mix(x, (weights if size < _TINY else direction / size * (weights @ _lengths(products)))[None])
 
 
-def _karcher(x: Inputs) -> Pass:
+def _karcher(x: Inputs) -> KernelPlan:
     """The direction with the least squared angles to the inputs', found by steps along the sphere."""
     (products,), weights, tolerance = (
         x.measure(inner_products, "whole"),
@@ -67,7 +67,7 @@ def _karcher(x: Inputs) -> Pass:
     return _mix(x, (mean * (weights @ lengths))[None])
 
 
-def _model_stock(x: Inputs) -> Pass:
+def _model_stock(x: Inputs) -> KernelPlan:
     """The further the task vectors agree, the nearer to their mean; else the nearer to the base."""
     lines: Lines = "rows" if x.settings["filter_wise"] else "whole"
     products = x.measure(inner_products, lines)
@@ -86,13 +86,13 @@ def _length(shares: np.ndarray, products: np.ndarray) -> float:
     return math.sqrt(max(0, shares @ products @ shares))
 
 
-def _mix(x: Inputs, shares: np.ndarray, lines: Lines = "whole") -> Pass:
+def _mix(x: Inputs, shares: np.ndarray, lines: Lines = "whole") -> KernelPlan:
     """`shares` is [lines, inputs]."""
     if len(shares) == 1:
-        return Pass(Formula(_sum, (x.has_base,)), shares.tolist())
+        return KernelPlan(Formula(_sum, (x.has_base,)), shares.tolist())
     shape = (*x.shape[:-1], 1) if lines == "rows" else (1, *x.shape[1:])
     maps = [each.astype(np.float32).reshape(shape) for each in shares.T]
-    return Pass(Formula(_sum, (x.has_base,)), maps=lambda: maps)
+    return KernelPlan(Formula(_sum, (x.has_base,)), maps=lambda: maps)
 
 
 def _sum(x: Operands, has_base: bool) -> Tensor:

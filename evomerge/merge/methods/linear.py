@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, Method, Operands, Parameter, Pass, weighted_sum
+from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, KernelPlan, Method, Operands, Parameter, weighted_sum
 
 
-def _plan(x: Inputs) -> Pass:
-    return Pass(Formula(_sum, (x.settings.get("normalize", False),)), [x.settings["weight"]])
+def _plan(x: Inputs) -> KernelPlan:
+    return KernelPlan(Formula(_sum, (x.settings.get("normalize", False),)), [x.settings["weight"]])
 
 
 def _sum(x: Operands, normalize: bool) -> Tensor:

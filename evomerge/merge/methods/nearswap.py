@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from evomerge.merge.method import Formula, Gene, Inputs, Method, Operands, Parameter, Pass, ratio
+from evomerge.merge.method import Formula, Gene, Inputs, KernelPlan, Method, Operands, Parameter, ratio
 
 
-def _plan(x: Inputs) -> Pass:
-    return Pass(Formula(_combine), [[x.settings["t"]] * 2])
+def _plan(x: Inputs) -> KernelPlan:
+    return KernelPlan(Formula(_combine), [[x.settings["t"]] * 2])
 
 
 def _combine(x: Operands) -> Tensor:

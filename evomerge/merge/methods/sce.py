@@ -7,13 +7,24 @@ import torch
 from torch import Tensor
 
 from evomerge.merge import method
-from evomerge.merge.method import SETTLED, SHARE, Formula, Gene, Inputs, Method, Operands, Parameter, Pass, Tally
+from evomerge.merge.method import (
+    REDUCED,
+    SHARE,
+    Formula,
+    Gene,
+    Inputs,
+    KernelPlan,
+    Method,
+    Operands,
+    Parameter,
+    Reduction,
+)
 from evomerge.merge.statistics import count_nonzero, kth_largest
 
 _CUT = 1
 
 
-def _plan(x: Inputs) -> Pass:
+def _plan(x: Inputs) -> KernelPlan:
     share, cut = x.settings["select_topk"], 0.0
     if share < 1:
         varying = x.measure(count_nonzero, _spread)
@@ -23,7 +34,9 @@ def _plan(x: Inputs) -> Pass:
     def weights(energies: Tensor) -> Tensor:
         return torch.where(energies.sum() < least, 1 / len(energies), energies / energies.sum())
 
-    return Pass(Formula(_combine), [[0.0] * x.count, [cut] * x.count], tally=Tally(Formula(_energies), weights))
+    return KernelPlan(
+        Formula(_combine), [[0.0] * x.count, [cut] * x.count], reduction=Reduction(Formula(_energies), weights)
+    )
 
 
 def _spread(base: Tensor, inputs: list[Tensor]) -> Tensor:
@@ -33,8 +46,8 @@ def _spread(base: Tensor, inputs: list[Tensor]) -> Tensor:
 
 
 def _selected(x: Operands) -> list[Tensor]:
-    keeps = 1 - method.is_below(_spread(x.base, x.inputs), x.numbers[_CUT, 0])
-    return [vector * keeps for vector in x.task_vectors()]
+    mask = 1 - method.is_below(_spread(x.base, x.inputs), x.numbers[_CUT, 0])
+    return [vector * mask for vector in x.task_vectors()]
 
 
 def _energies(x: Operands) -> list[Tensor]:
@@ -43,7 +56,7 @@ def _energies(x: Operands) -> list[Tensor]:
 
 def _combine(x: Operands) -> Tensor:
     vectors = _selected(x)
-    weights = [agrees * x.numbers[SETTLED, i] for i, agrees in enumerate(method.agreeing(vectors))]
+    weights = [agrees * x.numbers[REDUCED, i] for i, agrees in enumerate(method.majority_sign_mask(vectors))]
     total = method.add_up([vector * weights[i] for i, vector in enumerate(vectors)])
     return x.base + method.ratio(total, method.add_up(weights).clamp_min(1e-6))
 

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from evomerge.errors import InputError
 from evomerge.merge.method import (
-    SETTLED,
+    REDUCED,
     SHARE,
     WEIGHT,
     Formula,
     Gene,
     Inputs,
+    KernelPlan,
     Method,
     Operands,
     Parameter,
-    Pass,
-    Tally,
+    Reduction,
     add_up,
-    agreeing,
     is_below,
+    majority_sign_mask,
     ratio,
     weighted_sum,
 )
@@ -33,29 +33,29 @@ MASK_BITS = 24
 _CUT, _SECOND_CUT, _LAMBDA = 1, 2, 3  # rows of the numbers
 _TOP_RANK = 255
 
-Keeps = Callable[[Operands, int, Tensor], Tensor]  # 1.0 for each entry of this input's task vector that stays
+MaskFunction = Callable[[Operands, int, Tensor], Tensor]  # 1.0 for each entry of this input's task vector that stays
 
 
-class _Trim(NamedTuple):
-    keeps: Keeps | None
+class _Pruning(NamedTuple):
+    mask: MaskFunction | None
     cuts: Sequence[float]
     second_cuts: Sequence[float]
     maps: Callable[[], list[Tensor]] = list
 
 
-def _untrimmed(x: Inputs) -> _Trim:
-    return _Trim(None, [0.0] * x.count, [0.0] * x.count)
+def _no_pruning(x: Inputs) -> _Pruning:
+    return _Pruning(None, [0.0] * x.count, [0.0] * x.count)
 
 
-def _largest(x: Inputs) -> _Trim:
+def _magnitude_prune(x: Inputs) -> _Pruning:
     """TIES."""
     size = math.prod(x.shape)
     counts = (max(1, int(density * size)) if density else 0 for density in x.settings["density"])
     cuts = [kth_largest(x, _magnitudes, count, size, only=i) for i, count in enumerate(counts)]
-    return _Trim(_keeps_largest, cuts, cuts)
+    return _Pruning(_magnitude_mask, cuts, cuts)
 
 
-def _band(x: Inputs) -> _Trim:
+def _breadcrumbs_prune(x: Inputs) -> _Pruning:
     """Breadcrumbs: the largest `gamma` go as outliers, and the next `density` stay."""
     size, least, most = math.prod(x.shape), [], []
     for i, (density, gamma) in enumerate(zip(x.settings["density"], x.settings["gamma"], strict=True)):
@@ -63,24 +63,24 @@ def _band(x: Inputs) -> _Trim:
         outliers = min(int(gamma * size), size - kept)
         least.append(kth_largest(x, _magnitudes, kept and outliers + kept, size, only=i))
         most.append(kth_largest(x, _magnitudes, min(outliers + 1, size), size, only=i))
-    return _Trim(_keeps_band, least, most)
+    return _Pruning(_breadcrumbs_mask, least, most)
 
 
-def _at_random(x: Inputs) -> _Trim:
+def _random_prune(x: Inputs) -> _Pruning:
     """DARE."""
     if math.prod(x.shape) >= 2**31:
         raise InputError("a tensor of 2^31 entries or more cannot be masked at random")
     cuts = [round(density * 2**MASK_BITS) for density in x.settings["density"]]
-    return _Trim(_keeps_at_random, cuts, cuts)
+    return _Pruning(_random_mask, cuts, cuts)
 
 
-def _by_rank(x: Inputs) -> _Trim:
+def _della_prune(x: Inputs) -> _Pruning:
     """DELLA: the chance rises from density − epsilon for a row's smallest entry to density + epsilon."""
     pairs = zip(x.settings["density"], x.settings["epsilon"], strict=True)
     spreads = [min(epsilon, density, 1 - density) * 2**MASK_BITS for density, epsilon in pairs]
-    return _Trim(
-        _keeps_by_rank,
-        [cut - spread for cut, spread in zip(_at_random(x).cuts, spreads, strict=True)],
+    return _Pruning(
+        _della_mask,
+        [cut - spread for cut, spread in zip(_random_prune(x).cuts, spreads, strict=True)],
         [2 * spread / _TOP_RANK for spread in spreads],
         lambda: [x.measure(ranks_in_rows, _magnitudes, _TOP_RANK, only=i) for i in range(x.count)],
     )
@@ -90,19 +90,19 @@ def _magnitudes(base: Tensor, inputs: list[Tensor]) -> Tensor:
     return (inputs[0].float() - base).abs_()
 
 
-def _keeps_largest(x: Operands, i: int, vector: Tensor) -> Tensor:
+def _magnitude_mask(x: Operands, i: int, vector: Tensor) -> Tensor:
     return 1 - is_below(vector.abs(), x.numbers[_CUT, i])
 
 
-def _keeps_band(x: Operands, i: int, vector: Tensor) -> Tensor:
-    return _keeps_largest(x, i, vector) * (1 - is_below(-vector.abs(), -x.numbers[_SECOND_CUT, i]))
+def _breadcrumbs_mask(x: Operands, i: int, vector: Tensor) -> Tensor:
+    return _magnitude_mask(x, i, vector) * (1 - is_below(-vector.abs(), -x.numbers[_SECOND_CUT, i]))
 
 
-def _keeps_at_random(x: Operands, i: int, _: Tensor) -> Tensor:
+def _random_mask(x: Operands, i: int, _: Tensor) -> Tensor:
     return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i])
 
 
-def _keeps_by_rank(x: Operands, i: int, _: Tensor) -> Tensor:
+def _della_mask(x: Operands, i: int, _: Tensor) -> Tensor:
     return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i] + x.numbers[_SECOND_CUT, i] * x.maps[i])
 
 
@@ -114,39 +114,41 @@ def _draw(position: Tensor, key: Tensor) -> Tensor:
     return ((mixed >> (32 - MASK_BITS)) & ((1 << MASK_BITS) - 1)).float()
 
 
-def _plan(trimming: Callable[[Inputs], _Trim], elects: bool, x: Inputs) -> Pass:
-    trim, settings, rescale = trimming(x), x.settings, x.settings.get("rescale", "none")
-    options = trim.keeps, rescale != "none", elects, settings["normalize"], settings["lambda"] != 1
-    numbers = [settings["weight"], trim.cuts, trim.second_cuts, [settings["lambda"]] * x.count]
+def _plan(prune: Callable[[Inputs], _Pruning], elects: bool, x: Inputs) -> KernelPlan:
+    pruning, settings, rescale = prune(x), x.settings, x.settings.get("rescale", "none")
+    options = pruning.mask, rescale != "none", elects, settings["normalize"], settings["lambda"] != 1
+    numbers = [settings["weight"], pruning.cuts, pruning.second_cuts, [settings["lambda"]] * x.count]
     if rescale == "density":
         numbers.append([1 / (density or 1) for density in settings["density"]])
-    tally = Tally(Formula(_before_and_after, (trim.keeps,)), _restoring) if rescale == "l1" else None
-    return Pass(Formula(_combine, options), numbers, trim.maps, tally)
+    reduction = Reduction(Formula(_l1_norms, (pruning.mask,)), _l1_rescale) if rescale == "l1" else None
+    return KernelPlan(Formula(_combine, options), numbers, pruning.maps, reduction)
 
 
-def _combine(x: Operands, keeps: Keeps | None, rescales: bool, elects: bool, normalize: bool, scales: bool) -> Tensor:
+def _combine(
+    x: Operands, mask: MaskFunction | None, rescales: bool, elects: bool, normalize: bool, scales: bool
+) -> Tensor:
     vectors = x.task_vectors()
-    if keeps is not None:
-        vectors = [vector * keeps(x, i, vector) for i, vector in enumerate(vectors)]
+    if mask is not None:
+        vectors = [vector * mask(x, i, vector) for i, vector in enumerate(vectors)]
     if rescales:
-        vectors = [vector * x.numbers[SETTLED, i] for i, vector in enumerate(vectors)]
+        vectors = [vector * x.numbers[REDUCED, i] for i, vector in enumerate(vectors)]
     total = _elected_sum(vectors, x.weights, normalize) if elects else weighted_sum(vectors, x.weights, normalize)
     return x.base + (total * x.numbers[_LAMBDA, 0] if scales else total)
 
 
 def _elected_sum(vectors: list[Tensor], weights: Tensor, normalize: bool) -> Tensor:
     weighted = [vector * weights[i] for i, vector in enumerate(vectors)]
-    agree = agreeing(weighted)
+    agree = majority_sign_mask(weighted)
     total = add_up([vector * agree[i] for i, vector in enumerate(weighted)])
     return ratio(total, weighted_sum(agree, weights)) if normalize else total
 
 
-def _before_and_after(x: Operands, keeps: Keeps) -> list[Tensor]:
+def _l1_norms(x: Operands, mask: MaskFunction) -> list[Tensor]:
     sizes = [vector.abs() for vector in x.task_vectors()]
-    return sizes + [size * keeps(x, i, size) for i, size in enumerate(sizes)]
+    return sizes + [size * mask(x, i, size) for i, size in enumerate(sizes)]
 
 
-def _restoring(sums: Tensor) -> Tensor:
+def _l1_rescale(sums: Tensor) -> Tensor:
     before, after = sums.chunk(2)
     return torch.where(after < 1e-7, 1, before / after)
 
@@ -156,23 +158,23 @@ def _shares(settings: Mapping[str, Any]) -> list[float]:
     return [settings["lambda"] * weight / (total or 1) for weight in settings["weight"]]
 
 
-def _method(trimming: Callable[[Inputs], _Trim], elects: bool, rescale: str = "", **further: Parameter) -> Method:
+def _method(prune: Callable[[Inputs], _Pruning], elects: bool, rescale: str = "", **further: Parameter) -> Method:
     parameters = {"weight": WEIGHT, "normalize": Parameter(False), "lambda": Parameter(1.0)} | further
     if rescale:
         parameters["density"] = Parameter(1.0, True, Gene(0.01, 0.5, 1.0, digits=3, whole=1.0), SHARE)
         parameters["rescale"] = Parameter(rescale, choices=("density", "l1", "none"))
-    return Method(partial(_plan, trimming, elects), parameters, base="required", has_gradient=True)
+    return Method(partial(_plan, prune, elects), parameters, base="required", has_gradient=True)
 
 
 _GAMMA = Parameter(0.01, True, Gene(0.0, 0.01, 0.2, unit=0.05, digits=3, whole=0.0), SHARE)
 _EPSILON = Parameter(0.15, True, Gene(0.0, 0.15, 0.5, unit=0.3, digits=3), SHARE)
 METHODS = {
-    "task_arithmetic": _method(_untrimmed, elects=False)._replace(shares=_shares),
-    "ties": _method(_largest, elects=True, rescale="none"),
-    "dare_linear": _method(_at_random, elects=False, rescale="density"),
-    "dare_ties": _method(_at_random, elects=True, rescale="density"),
-    "breadcrumbs": _method(_band, elects=False, rescale="none", gamma=_GAMMA),
-    "breadcrumbs_ties": _method(_band, elects=True, rescale="none", gamma=_GAMMA),
-    "della_linear": _method(_by_rank, elects=False, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
-    "della": _method(_by_rank, elects=True, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
+    "task_arithmetic": _method(_no_pruning, elects=False)._replace(shares=_shares),
+    "ties": _method(_magnitude_prune, elects=True, rescale="none"),
+    "dare_linear": _method(_random_prune, elects=False, rescale="density"),
+    "dare_ties": _method(_random_prune, elects=True, rescale="density"),
+    "breadcrumbs": _method(_breadcrumbs_prune, elects=False, rescale="none", gamma=_GAMMA),
+    "breadcrumbs_ties": _method(_breadcrumbs_prune, elects=True, rescale="none", gamma=_GAMMA),
+    "della_linear": _method(_della_prune, elects=False, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
+    "della": _method(_della_prune, elects=True, rescale="l1", epsilon=_EPSILON)._replace(statistic_bytes=1),
 }

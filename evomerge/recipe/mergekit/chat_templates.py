@@ -28,7 +28,7 @@ _NAMED = {
 
 def chat_template(given: str | None, sources: Iterable[Source]) -> str | None:
     if given == "auto":
-        counts = Counter(template.strip() for source in sources if (template := source.companions.chat_template))
+        counts = Counter(template.strip() for source in sources if (template := source.aux_files.chat_template))
         return counts.most_common(1)[0][0] if counts else None
     if given and "{" not in given and given not in _NAMED:
         raise InputError(f"chat_template: '{given}' is not supported; give auto, chatml, llama3 or the template itself")

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationInfo, model_validator
 
 from evomerge.checkpoint.location import Location
+from evomerge.config.settings import Settings, folder_of
 from evomerge.errors import suggestion
-from evomerge.merge.description import MethodName
-from evomerge.settings.base import Settings, folder_of
+from evomerge.merge.saved import MethodName
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ Parameters = Annotated[dict[str, Any], BeforeValidator(lambda given: given or {}
 Vocabulary = Annotated[Literal["union", "base"] | ModelReference, Field(union_mode="left_to_right")]
 
 
-class Untidy(Settings):
+class MergekitSettings(Settings):
     """Stray keys have no effect in mergekit, and so none here."""
 
     model_config = ConfigDict(extra="ignore")
@@ -59,12 +59,12 @@ class Untidy(Settings):
         return given
 
 
-class Input(Untidy):
+class ModelInput(MergekitSettings):
     model: ModelReference
     parameters: Parameters
 
 
-class SliceInput(Input):
+class SliceInput(ModelInput):
     layer_range: tuple[NonNegativeInt, NonNegativeInt]
 
     @property
@@ -72,26 +72,26 @@ class SliceInput(Input):
         return self.layer_range[1] - self.layer_range[0]
 
 
-class Slice(Untidy):
+class Slice(MergekitSettings):
     sources: list[SliceInput] = Field(min_length=1, max_length=_MOST_MODELS)
     base_model: ModelReference | None = None
     parameters: Parameters
 
 
-class Module(Untidy):
-    models: list[Input] | None = Field(None, max_length=_MOST_MODELS)
+class Module(MergekitSettings):
+    models: list[ModelInput] | None = Field(None, max_length=_MOST_MODELS)
     slices: list[Slice] | None = Field(None, max_length=_MOST_SLICES)
     parameters: Parameters
 
 
-class TokenSource(Untidy):
+class TokenSource(MergekitSettings):
     kind: Literal["model_token", "zero"]
     model: ModelReference | None = None
     token: str | None = None
     token_id: NonNegativeInt | None = None
 
 
-class Token(Untidy):
+class Token(MergekitSettings):
     source: TokenSource
     force: bool = False
 
@@ -103,20 +103,20 @@ class Token(Untidy):
         return given | {"source": {"kind": "model_token", "model": source}} if is_alone else given
 
 
-class Tokenizer(Untidy):
+class TokenizerConfig(MergekitSettings):
     source: Vocabulary = "union"
     tokens: dict[str, Token] | None = None
     pad_to_multiple_of: int | None = None
 
 
-class Config(Module):
+class MergekitConfig(Module):
     merge_method: MethodName
     modules: dict[str, Module] | None = None
     base_model: ModelReference | None = None
     dtype: Dtype = None
     out_dtype: Dtype = None
     tokenizer_source: Vocabulary | None = None
-    tokenizer: Tokenizer | None = None
+    tokenizer: TokenizerConfig | None = None
     chat_template: str | None = None
 
     @model_validator(mode="after")
@@ -136,8 +136,10 @@ class Config(Module):
         return next(iter(self.modules.values())) if self.modules else self
 
     @property
-    def vocabulary(self) -> Tokenizer | None:
-        return Tokenizer.model_construct(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
+    def vocabulary(self) -> TokenizerConfig | None:
+        return (
+            TokenizerConfig.model_construct(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
+        )
 
     def locations(self) -> Iterator[Location]:
         """The base first."""

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from evomerge.checkpoint.location import Location, short_names
 from evomerge.checkpoint.output import UNION
 from evomerge.merge.methods import METHODS
-from evomerge.recipe.mergekit.config import ModelReference, Untidy, Vocabulary
+from evomerge.recipe.mergekit.config import MergekitSettings, ModelReference, Vocabulary
 from evomerge.recipe.mergekit.parameters import default_rescale
 from evomerge.recipe.recipe import BASE
 
@@ -17,7 +17,7 @@ _NORMALIZED = ("linear", "ties", "dare_ties")
 _LOWER_IS_BETTER = re.compile(r"perplexity|bits_per_byte|loss|brier|^(ter|wer|cer)\b")
 
 
-class _Genome(Untidy):
+class _Genome(MergekitSettings):
     models: list[ModelReference] = Field(min_length=1)
     merge_method: Literal["linear", "task_arithmetic", "ties", "dare_ties", "slerp"]
     base_model: ModelReference | None = None
@@ -37,7 +37,7 @@ class _Genome(Untidy):
         return self
 
 
-class _Task(Untidy):
+class _Task(MergekitSettings):
     name: str
     weight: float = 1.0
     metric: str = "acc,none"
@@ -54,7 +54,7 @@ class _Task(Untidy):
         return self
 
 
-class EvolveConfig(Untidy):
+class EvolveConfig(MergekitSettings):
     genome: _Genome
     tasks: list[_Task] = Field(min_length=1)
     limit: int | None = None

@@ -4,44 +4,43 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location, short_names
-from evomerge.checkpoint.opening import open_sources
 from evomerge.checkpoint.output import UNION, Output, TokenRow
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import same_values
-from evomerge.errors import InputError, blaming
-from evomerge.merge.description import Blend, Hop, Route, Step
-from evomerge.merge.library import Library
+from evomerge.errors import InputError, error_context
+from evomerge.merge.graph import MergeGraph
 from evomerge.merge.methods import METHODS
+from evomerge.merge.saved import Blend, Hop, LayerPath, SavedStage
+from evomerge.merge.sources import Sources, default_like
 from evomerge.recipe.mergekit.chat_templates import chat_template
-from evomerge.recipe.mergekit.config import Config, Slice, SliceInput
+from evomerge.recipe.mergekit.config import MergekitConfig, Slice, SliceInput
 from evomerge.recipe.mergekit.parameters import WITHOUT_EFFECT, their_names
 from evomerge.recipe.mergekit.slices import AGAIN, Position, SliceTranslator
 
 log = logging.getLogger(__name__)
 
 
-def translate(config: Config) -> Library:
+def translate(config: MergekitConfig) -> MergeGraph:
     locations = list(dict.fromkeys(config.locations()))
     names = dict(zip(locations, short_names(locations, [UNION]), strict=True))
     sources = open_sources({name: location for location, name in names.items()})
     base = names[config.base_model] if config.base_model else None
     output = _output(config, names, sources)
-    library = Library(sources, output, base)
-    steps = _steps(config, names, {location: library.sources[name] for location, name in names.items()})
-    if repeated := {name for step in steps if isinstance(step, Blend) for name in step.inputs} - sources.keys():
-        sources |= {name: sources[name.partition(AGAIN)[0]] for name in sorted(repeated)}
-        library = Library(sources, output, base)
-    for step in steps:
-        with blaming(step.name):
-            library.add(step)
-    return library
+    aligned = Sources(sources, output, base)
+    stages = _steps(config, names, {location: aligned.aligned[name] for location, name in names.items()})
+    if repeated := {name for stage in stages if isinstance(stage, Blend) for name in stage.inputs} - sources.keys():
+        aligned = Sources(
+            sources | {name: sources[name.partition(AGAIN)[0]] for name in sorted(repeated)}, output, base
+        )
+    return MergeGraph.of(aligned, stages)
 
 
-def _output(config: Config, names: dict[Location, str], sources: dict[str, Source]) -> Output:
-    like = max(sources, key=lambda name: sources[name].host is not None)
+def _output(config: MergekitConfig, names: dict[Location, str], sources: dict[str, Source]) -> Output:
+    like = default_like(sources, prefers_chat=False)
     for name, source in sources.items():
-        ours, theirs = (each.host.carried if each.host else {} for each in (sources[like], source))
+        ours, theirs = (each.vlm.carried if each.vlm else {} for each in (sources[like], source))
         if not all(key in ours and same_values(ours[key], tensor) for key, tensor in theirs.items()):
             raise InputError(f"'{like}' and '{name}' have different vision towers, and only language models are merged")
     keys: dict[str, Any] = {"like": like, "dtype": config.out_dtype or config.dtype}
@@ -59,25 +58,25 @@ def _output(config: Config, names: dict[Location, str], sources: dict[str, Sourc
     return Output(**keys, chat_template=chat_template(config.chat_template, sources.values()))
 
 
-def _steps(config: Config, names: dict[Location, str], sources: dict[Location, Source]) -> list[Step]:
+def _steps(config: MergekitConfig, names: dict[Location, str], sources: dict[Location, Source]) -> list[SavedStage]:
     whole = [
         SliceInput.model_construct(**dict(each), layer_range=(0, sources[each.model].depth))
         for each in config.module.models or []
     ]
     slices = config.module.slices or [Slice.model_construct(sources=whole, parameters={})]
     _mention_unused(config, slices)
-    blends, path = list[Step](), list[Hop]()
+    blends, path = list[SavedStage](), list[Hop]()
     for number, piece in enumerate(slices):
         name = f"slice {number + 1}" if len(slices) > 1 else "the merge"
-        with blaming(name):
+        with error_context(name):
             position = Position(number, len(path), is_last=piece is slices[-1])
             blends.append(SliceTranslator(config, piece, position, sources).blend(name, names))
         path += [Hop(name, layer) for layer in range(piece.sources[0].length)]
-    stack = Route(name="the stack", ends=blends[0].name, exit=blends[-1].name, path=tuple(path))
+    stack = LayerPath(name="the stack", ends=blends[0].name, exit=blends[-1].name, path=tuple(path))
     return [*blends, stack] if len(blends) > 1 else blends
 
 
-def _mention_unused(config: Config, slices: Sequence[Slice]) -> None:
+def _mention_unused(config: MergekitConfig, slices: Sequence[Slice]) -> None:
     names, known = their_names(config.merge_method), METHODS[config.merge_method].parameters
     of_models = {name for piece in slices for source in piece.sources for name in source.parameters}
     of_all = {name for piece in slices for name in piece.parameters} | {*config.parameters, *config.module.parameters}

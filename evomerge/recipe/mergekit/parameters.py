@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from evomerge.errors import InputError, blaming
-from evomerge.merge.description import checked
+from evomerge.errors import InputError, error_context
 from evomerge.merge.method import Value
 from evomerge.merge.methods import METHODS
+from evomerge.merge.saved import validate_parameters
 
 _THEIR_NAMES = {("multislerp", "normalize"): "normalize_weights", ("passthrough", "weight"): "scale"}
 _NORMALIZED = ("ties", "della")
@@ -30,7 +30,7 @@ def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor
     None if it is required and not given.
     """
     theirs, default = their_names(method)[name], METHODS[method].parameters[name].default
-    with blaming(f"the parameter '{theirs}'", ValueError, TypeError, KeyError):
+    with error_context(f"the parameter '{theirs}'", ValueError, TypeError, KeyError):
         found = (_evaluate(scope.get(theirs), tensor, position, isinstance(default, bool | str)) for scope in scopes)
         value = next((each for each in found if each is not None), None)
         if value is None:
@@ -40,8 +40,10 @@ def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor
                 None if theirs in _REQUIRED else default or (name == "normalize" and method in _NORMALIZED) or default
             )
         if name == "rescale":
-            return "l1" if checked("linear", {"normalize": value})["normalize"] else "none"
-        return checked(method, {name: min(1.0, value) if name in ("density", "select_topk") else value})[name]
+            return "l1" if validate_parameters("linear", {"normalize": value})["normalize"] else "none"
+        return validate_parameters(method, {name: min(1.0, value) if name in ("density", "select_topk") else value})[
+            name
+        ]
 
 
 def _evaluate(setting: Any, tensor: str, position: float, is_switch: bool) -> Any:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from evomerge.checkpoint.architecture import is_before_the_layers
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.source import Source
-from evomerge.checkpoint.tensors import Key, is_before_the_layers
+from evomerge.checkpoint.tensors import TensorKey
 from evomerge.errors import InputError
-from evomerge.merge.description import Blend, Coefficient
 from evomerge.merge.methods import METHODS
-from evomerge.recipe.mergekit.config import Config, Slice, SliceInput
+from evomerge.merge.saved import Blend, Coefficient
+from evomerge.recipe.mergekit.config import MergekitConfig, Slice, SliceInput
 from evomerge.recipe.mergekit.parameters import their_names, value_of
 
 _BASE_IS_THE_FIRST_INPUT = ("slerp", "nearswap", "arcee_fusion")
@@ -25,7 +26,9 @@ class Position(NamedTuple):
 
 
 class SliceTranslator:
-    def __init__(self, config: Config, piece: Slice, position: Position, sources: Mapping[Location, Source]) -> None:
+    def __init__(
+        self, config: MergekitConfig, piece: Slice, position: Position, sources: Mapping[Location, Source]
+    ) -> None:
         self._config, self._piece, self._position, self._sources = config, piece, position, sources
         self._method, self._base, self._inputs = self._roles()
         self._members = [*self._inputs, *([self._base] if self._base else [])]
@@ -87,10 +90,10 @@ class SliceTranslator:
         values, scopes = {}, self._scopes(member)
         for layer, role in frame.tensors:
             if layer is None:
-                key, tensor, progress = Key(None, role), frame.naming.name(Key(None, role)), 0.0
+                key, tensor, progress = TensorKey(None, role), frame.naming.name(TensorKey(None, role)), 0.0
                 is_used = self._position.number == 0 if is_before_the_layers(role) else self._position.is_last
             elif 0 <= (slot := layer - start) < self._length:
-                key, tensor, is_used = Key(slot, role), frame.naming.name(Key(first + slot, role)), True
+                key, tensor, is_used = TensorKey(slot, role), frame.naming.name(TensorKey(first + slot, role)), True
                 progress = slot / (self._length - 1) if self._length > 1 else 1.0
             else:
                 continue

@@ -8,7 +8,7 @@ import datasets
 from lingua import Language, LanguageDetectorBuilder
 from rouge_score.rouge_scorer import RougeScorer
 
-from evomerge.fitness.matching import last_number
+from evomerge.fitness.files.matching import last_number
 
 DATA = Path(__file__).parents[1] / "data"
 

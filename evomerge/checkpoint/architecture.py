@@ -1,0 +1,141 @@
+"""All that differs by architecture: names of tensors, keys of configs, and how layers can be moved and scaled."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from evomerge.errors import InputError
+
+Traits = tuple[tuple[str, Any], ...]
+
+HEAD_NAME = re.compile(r"(lm_head|embed_out)\.\w+$")
+# Old releases of transformers saved these constants beside the weights.
+CONSTANT_NAME = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
+TRANSPOSED_MODULE = re.compile(r"\.(c_attn|c_proj|c_fc)$")  # GPT-2's Conv1D stores its inputs first
+OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|projector|connector|image_newline|audio")
+LANGUAGE_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+
+WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
+KEYS_THAT_CHANGE_THE_ARITHMETIC = (
+    "model_type",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "rope_parameters",
+    "rms_norm_eps",
+    "layer_norm_eps",
+    "layer_norm_epsilon",
+    "hidden_act",
+    "hidden_activation",
+    "activation_function",
+    "sliding_window",
+    "query_pre_attn_scalar",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "num_experts_per_tok",
+)
+_PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+# Each ties what a layer does to its index in a way that a config cannot restate for a new order.
+_IMMOVABLE = ("num_kv_shared_layers", "scale_attn_by_inverse_layer_idx", "first_k_dense_replace", "attention_types")
+# Configs of these families are complete as saved; others may leave per-layer lists for transformers to derive.
+_UNIFORM_FAMILIES = ("llama", "mistral", "mixtral", "gpt2", "gpt_neox", "phi3", "olmo2")
+
+
+class ScaleFolding(NamedTuple):
+    """Says which of a layer's tensors take up a scale of the residual stream, by patterns of their names."""
+
+    divide: str  # those that write to the stream
+    multiply: str = "(?!)"  # those that read it with no norm before them
+    offset: float = 0.0  # for norms that store their weight less one
+
+
+_POST_NORMS = r"post_(attention|feedforward)_layernorm\."
+_FOLDS = {
+    **dict.fromkeys(
+        ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "phi3", "smollm3", "gemma"),
+        ScaleFolding(r"\.(o_proj|down_proj|w2)(\.|$)"),
+    ),
+    "gpt2": ScaleFolding(r"\.c_proj\."),
+    "gpt_neox": ScaleFolding(r"\.(dense|dense_4h_to_h)\."),
+    **dict.fromkeys(("gemma2", "gemma3_text"), ScaleFolding(_POST_NORMS, offset=1.0)),
+    "olmo2": ScaleFolding(_POST_NORMS, multiply=r"\.(q|k|v|gate|up)_proj\."),
+}
+
+
+def scale_folding(model_type: str) -> ScaleFolding:
+    """Returns how hop scales fold into the weights of this architecture, or raises if that is not known."""
+    if model_type not in _FOLDS:
+        raise InputError(f"hop scales cannot be folded into the weights of a {model_type} model; set `scaling: none`")
+    return _FOLDS[model_type]
+
+
+def is_before_the_layers(role: str) -> bool:
+    """Returns whether a tensor that is in no layer is an embedding, and not the final norm or the head."""
+    return bool(re.search(r"embed(?!_out)|wte|wpe", role))
+
+
+def is_position_embedding(role: str) -> bool:
+    """Returns whether a tensor that is in no layer has a row for each position, and not for each token."""
+    return role.startswith("wpe") or "pos" in role
+
+
+def ties_embeddings(config: dict[str, Any]) -> bool:
+    """Returns whether a saved config ties the head to the embedding."""
+    return bool(config.get("tie_word_embeddings", config.get("model_type") == "gpt2"))
+
+
+def key_shape(config: Any) -> tuple[int, int]:
+    """Returns the number of heads and the width of one token's keys in one layer, from a transformers config."""
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def needs_eager_attention(config: Any) -> bool:
+    """Returns whether a transformers config caps attention logits, which SDPA cannot do."""
+    return bool(getattr(config, "attn_logit_softcapping", None))
+
+
+def with_layer_lists(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") in _UNIFORM_FAMILIES or "layer_types" in config:
+        return config
+    derived = hf_config(config).to_dict()
+    return config | {key: derived[key] for key in (*_PER_LAYER_LISTS, "mlp_only_layers") if key in derived}
+
+
+def hf_config(config: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    if config.get("model_type") not in CONFIG_MAPPING:
+        raise InputError(
+            f"transformers does not know the model type '{config.get('model_type')}'; no remote code is run"
+        )
+    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+
+
+def layer_traits(config: dict[str, Any], layer: int) -> Traits:
+    """All that sets this layer's module apart from its siblings."""
+    traits = [(key, config[key][layer]) for key in _PER_LAYER_LISTS if config.get(key)]
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) > 1:
+        dense = layer in (config.get("mlp_only_layers") or ()) or (layer + 1) % config.get("decoder_sparse_step", 1)
+        traits.append(("mlp_only_layers", bool(dense)))
+    return tuple(traits)
+
+
+def check_movable(config: dict[str, Any]) -> None:
+    for key in _IMMOVABLE:
+        if config.get(key):
+            raise InputError(f"its layers cannot be reordered, because its config sets {key}")
+    if not any(key in config for key in _DEPTH_KEYS):
+        raise InputError("its layers cannot be reordered, because its config does not state their number")
+
+
+def restacked(config: dict[str, Any], layers: Sequence[Traits]) -> dict[str, Any]:
+    """The config of a model that has these layers in this order."""
+    changes: dict[str, Any] = {key: len(layers) for key in _DEPTH_KEYS if key in config}
+    for key in dict(layers[0]):
+        changes[key] = [dict(traits)[key] for traits in layers]
+    if "mlp_only_layers" in changes:
+        changes["mlp_only_layers"] = [index for index, dense in enumerate(changes["mlp_only_layers"]) if dense]
+        changes["decoder_sparse_step"] = 1
+    return config | changes

@@ -1,0 +1,83 @@
+"""The files beside the weights: tokenizer, chat template, generation config and image processor."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from evomerge.checkpoint.architecture import hf_config
+from evomerge.errors import InputError, error_context
+
+# Only what a loader reads. Whatever else lies in a source's folder may be private.
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json",
+    "vocab.json", "vocab.txt", "merges.txt",
+    "tokenizer.model", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9]m[0-9]",
+    "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model",
+)  # fmt: skip
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+AUX_FILES = (
+    *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+
+class AuxFiles(dict[str, bytes]):
+    """Their contents, by name."""
+
+    def only(self, patterns: tuple[str, ...]) -> "AuxFiles":
+        return AuxFiles({name: self[name] for name in self if any(map(Path(name).match, patterns))})
+
+    def without(self, patterns: tuple[str, ...]) -> "AuxFiles":
+        return AuxFiles({name: self[name] for name in self if name not in self.only(patterns)})
+
+    def without_paths(self) -> "AuxFiles":
+        """Drops the settings in which transformers notes where it loaded a tokenizer or processor from."""
+        cleaned = self
+        for name in self.only(("*_config.json",)):
+            settings = self.json(name)
+            paths = [key for key in settings if key.endswith(("name_or_path", "_file", "cache_dir")) and settings[key]]
+            if paths:
+                cleaned = cleaned.with_json(name, {key: settings[key] for key in settings if key not in paths})
+        return cleaned
+
+    def json(self, name: str) -> dict[str, Any]:
+        with error_context(f"cannot read {name}", ValueError, TypeError):
+            return dict(json.loads(self.get(name, b"{}")))
+
+    def with_json(self, name: str, content: dict[str, Any]) -> "AuxFiles":
+        return AuxFiles(self | {name: json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"})
+
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self:
+            return self["chat_template.jinja"].decode()
+        saved = (self.json("tokenizer_config.json") | self.json("chat_template.json")).get("chat_template")
+        return {each["name"]: each["template"] for each in saved}.get("default") if isinstance(saved, list) else saved
+
+    def with_chat_template(self, template: str) -> "AuxFiles":
+        settings = {key: value for key, value in self.json("tokenizer_config.json").items() if key != "chat_template"}
+        others = self.without(("chat_template.*",)).with_json("tokenizer_config.json", settings)
+        return AuxFiles(others | {"chat_template.jinja": template.encode()})
+
+    @contextmanager
+    def in_a_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self.items():
+                (Path(folder) / name).write_bytes(content)
+            yield Path(folder)
+
+    def tokenizer(self, config: dict[str, Any]) -> Any:
+        from transformers import AutoTokenizer
+
+        if not self.only(TOKENIZER_FILES):
+            raise InputError("it has no tokenizer")
+        with error_context("its tokenizer cannot be loaded", Exception), self.in_a_folder() as folder:
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=hf_config(config), trust_remote_code=False)
+        tokenizer.chat_template = tokenizer.chat_template or self.chat_template  # a processor's
+        return tokenizer

@@ -1,0 +1,165 @@
+"""Opening checkpoints and adapters, from their headers alone."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from evomerge.checkpoint.architecture import (
+    LANGUAGE_MODEL_PREFIX,
+    OUTSIDE_THE_LANGUAGE_MODEL,
+    hf_config,
+    ties_embeddings,
+)
+from evomerge.checkpoint.aux_files import AUX_FILES, TOKENIZER_FILES, AuxFiles
+from evomerge.checkpoint.location import Location, files_matching, weight_stamps
+from evomerge.checkpoint.lora import apply_lora
+from evomerge.checkpoint.source import Source, SourceTensor, VLMParts
+from evomerge.checkpoint.tensors import (
+    StoredTensor,
+    TensorKey,
+    TensorNames,
+    is_head,
+    list_checkpoint,
+    read_json,
+    same_values,
+)
+from evomerge.errors import Faults, InputError, error_context
+
+
+def open_sources(
+    locations: dict[str, Location], base: Location | None = None, faults: Faults | None = None
+) -> dict[str, Source]:
+    """With `faults`, a source that cannot be opened is noted there and left out."""
+    opener, sources, noted = _Opener(base), {}, faults or Faults()
+    for name, location in locations.items():
+        with noted.at("models", name), error_context(f"model '{name}'", OSError):
+            sources[name] = opener.open(location)
+    if faults is None:
+        noted.raise_any()
+    return _with_tokenizers({name: _sharing_with(next(iter(sources.values())), s) for name, s in sources.items()})
+
+
+class _Opener:
+    def __init__(self, base: Location | None) -> None:
+        self._base = base
+        self._opened: dict[Location, Source] = {}
+
+    def open(self, location: Location) -> Source:
+        if location not in self._opened:
+            # Before the fingerprint, so that no change can slip in between. The Hub's files never change.
+            stamps = weight_stamps(location.path) if location.path else {}
+            folder, pinned = location.fetch()
+            is_adapter = files_matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
+            opening = self._adapter if is_adapter and (folder / "adapter_config.json").exists() else _checkpoint
+            source = opening(folder, pinned)
+            self._opened[location] = source._replace(stamps={**source.stamps, **stamps})
+        return self._opened[location]
+
+    def _adapter(self, folder: Path, location: Location) -> Source:
+        settings = read_json(folder / "adapter_config.json")
+        with error_context("its base"):
+            base = self.open(location.base or self._base_of(settings, folder))
+        stored = {key: tensor for key, tensor in base.tensors.items() if isinstance(tensor, StoredTensor)}
+        if len(stored) < len(base.tensors):
+            raise InputError("an adapter's base must be a full checkpoint")
+        saved = list_checkpoint(folder, "adapter_model")
+        if base.vlm and (strays := list(filter(OUTSIDE_THE_LANGUAGE_MODEL.search, saved))):
+            raise InputError(f"the adapter changes {strays[0]}, and only language models are merged")
+        names = {LANGUAGE_MODEL_PREFIX.sub("", name.removeprefix("base_model.model.")): t for name, t in saved.items()}
+        embedding = next(iter(base.by_token), None)
+        tensors = apply_lora(names, settings, stored, embedding)
+        config = base.config | ({"vocab_size": tensors[embedding].shape[0]} if embedding else {})
+        if any(map(is_head, tensors.keys() - stored.keys())):
+            config["tie_word_embeddings"] = False
+        own = _aux_files(folder)
+        inherited = base.aux_files.without((*TOKENIZER_FILES, "chat_template.*"))
+        aux_files = AuxFiles((inherited if "tokenizer_config.json" in own else base.aux_files) | own)
+        location = location.model_copy(update={"base": base.location})
+        return base._replace(location=location, config=config, tensors=tensors, aux_files=aux_files, folder=folder)
+
+    def _base_of(self, settings: dict[str, Any], folder: Path) -> Location:
+        """What the adapter names. The recipe's base stands in only for a model of the same name, or for none."""
+        declared, base = settings.get("base_model_name_or_path"), self._base
+        advice = "say where its base is, with {adapter: ..., base: ...}"
+        if not declared:
+            if base is None:
+                raise InputError(f"the adapter does not name it; {advice}")
+            return base
+        named = Location.named_by(folder, declared)
+        if named.hub and settings.get("revision") not in (None, "main"):
+            return named.model_copy(update={"revision": settings["revision"]})
+        exists, last_name = named.path and named.path.exists(), PureWindowsPath(str(named)).name  # either kind of slash
+        if base and not exists and last_name == Path(str(base)).name and not (base.hub and named.revision):
+            return base
+        if (named.hub and not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", named.hub)) or (named.path and not exists):
+            other = ", and the recipe's base has another name" if base else ""
+            raise InputError(f"it was trained on {declared}, which is not here{other}; {advice}")
+        return named
+
+
+def _checkpoint(folder: Path, location: Location) -> Source:
+    if files_matching(folder, ("*.gguf",)) and not files_matching(folder, ("*.safetensors", "*.bin")):
+        raise InputError(f"{location} holds only GGUF files; merge the unquantised model that they were made from")
+    if not (folder / "config.json").exists():
+        raise InputError(f"{location} holds neither config.json nor adapter_config.json")
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        raise InputError(f"{location} is quantised; merge the unquantised model instead")
+    stored, vlm = list_checkpoint(folder, "model", "pytorch_model"), None
+    if "text_config" in config:
+        config, stored, vlm = _language_model(config, stored)
+    naming = TensorNames(stored)
+    tensors = {naming.key(name): tensor for name, tensor in stored.items()}
+    sizes = Counter[torch.dtype]()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += math.prod(tensor.shape)
+    source = Source(location, config, naming, tensors, sizes.most_common(1)[0][0], _aux_files(folder), folder, vlm)
+    if len(source.by_token) > 1 and ties_embeddings(config):
+        embedding, head, *_ = source.by_token
+        if same_values(tensors[head], tensors[embedding]):
+            del tensors[head]
+        else:
+            config["tie_word_embeddings"] = False
+    return source
+
+
+def _language_model(
+    config: dict[str, Any], stored: dict[str, StoredTensor]
+) -> tuple[dict[str, Any], dict[str, StoredTensor], VLMParts]:
+    carried = {name: tensor for name, tensor in stored.items() if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
+    inner = {name: tensor for name, tensor in stored.items() if name not in carried}
+    text_config = hf_config(config).get_text_config().to_diff_dict()  # as saved, it leaves out the defaults
+    text_config["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in inner)
+    renamed = {LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
+    return text_config, renamed, VLMParts(config | {"tie_word_embeddings": None}, TensorNames(inner), carried)
+
+
+def _aux_files(folder: Path) -> AuxFiles:
+    return AuxFiles({file.name: file.read_bytes() for file in files_matching(folder, AUX_FILES)}).without_paths()
+
+
+def _sharing_with(first: Source, source: Source) -> Source:
+    """A tensor that a source left as the first source has it becomes that very tensor, so it is never merged."""
+
+    def shared(key: TensorKey, tensor: SourceTensor) -> SourceTensor:
+        original = first.tensors.get(key)
+        if isinstance(tensor, StoredTensor) and isinstance(original, StoredTensor) and same_values(tensor, original):
+            return original
+        return tensor
+
+    return source._replace(tensors={key: shared(key, tensor) for key, tensor in source.tensors.items()})
+
+
+def _with_tokenizers(sources: dict[str, Source]) -> dict[str, Source]:
+    """A checkpoint that was saved without its tokenizer has that of the first source with as many rows."""
+
+    def completed(source: Source) -> Source:
+        alike = (each for each in sources.values() if each.config.get("vocab_size") == source.config.get("vocab_size"))
+        lender = next((each for each in (source, *alike) if each.aux_files.only(TOKENIZER_FILES)), source)
+        return source._replace(aux_files=AuxFiles(lender.aux_files.only(TOKENIZER_FILES) | source.aux_files))
+
+    return {name: completed(source) for name, source in sources.items()}

@@ -1,0 +1,125 @@
+"""A LoRA adapter, laid over its base and kept low-rank."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from evomerge.checkpoint.architecture import TRANSPOSED_MODULE
+from evomerge.checkpoint.tensors import HEAD, StoredTensor, TensorKey, TensorNames, is_head, same_values
+from evomerge.errors import InputError
+
+# Settings that are honoured here, or that the saved tensors already reflect. Any other that is set is refused.
+_UNDERSTOOD = {
+    *(
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "inference_mode",
+    ),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
+    *("ensure_weight_tying", "merge_weights", "runtime_config", "megatron_core", "qalora_group_size"),
+    *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_LEAVE_THE_BASE_AS_IT_IS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PARTS = {
+    "lora_A.weight": "lora_A",
+    "lora_B.weight": "lora_B",
+    "lora_embedding_A": "lora_A",
+    "lora_embedding_B": "lora_B",
+    "lora_magnitude_vector": "magnitude",
+}
+
+
+class LoraTensor(NamedTuple):
+    """base + scale · up·down, with DoRA's row lengths if `magnitude` is given."""
+
+    base: StoredTensor
+    lora_A: StoredTensor
+    lora_B: StoredTensor
+    magnitude: StoredTensor | None
+    scale: float
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def expand(
+        self, base: torch.Tensor, lora_A: torch.Tensor, lora_B: torch.Tensor, magnitude: torch.Tensor | None
+    ) -> torch.Tensor:
+        left, right = (lora_A.T, lora_B.T) if self.transposed else (lora_B, lora_A)
+        weight = (left.float() @ right.float()).mul_(self.scale).add_(base)
+        if magnitude is not None:
+            lengths = weight.norm(dim=0 if self.transposed else 1, keepdim=True)
+            weight *= magnitude.view_as(lengths) / lengths
+        return weight
+
+
+def apply_lora(
+    saved: dict[str, StoredTensor],
+    config: dict[str, Any],
+    base: dict[TensorKey, StoredTensor],
+    embedding: TensorKey | None,
+) -> dict[TensorKey, StoredTensor | LoraTensor]:
+    """The base's tensors with the adapter's applied."""
+    _check_supported(config)
+    saved = {name.replace(".base_layer.", "."): tensor for name, tensor in saved.items()}
+    naming = TensorNames([*saved, *([] if any(re.search(r"\.\d+\.", name) for name in saved) else ["model.layers.0."])])
+    # PEFT runs a tied head and its embedding as two modules, and an adapter may change either alone.
+    is_tied = embedding is not None and not any(map(is_head, base))
+    base = base | {HEAD: base[embedding]} if embedding and is_tied else base
+    replaced, modules = dict(base), dict[str, dict[str, StoredTensor]]()
+    for name, tensor in saved.items():
+        if match := re.fullmatch(rf"(.+)\.({'|'.join(_PARTS)})", name):
+            modules.setdefault(match[1], {})[_PARTS[match[2]]] = tensor
+        else:
+            replaced[_known(naming.key(name), base)] = tensor
+
+    tensors: dict[TensorKey, StoredTensor | LoraTensor] = dict(replaced)
+    for module, parts in modules.items():
+        key = _known(naming.key(f"{module}.weight"), base)
+        if not {"lora_A", "lora_B"} <= parts.keys():
+            raise InputError(f"the adapter has only one of the two factors of {module}")
+        lora_A, lora_B = parts["lora_A"], parts["lora_B"]
+        # GPT-2's Conv1D is stored transposed whatever the adapter's config says, and so are embeddings.
+        transposed = "lora_embedding" in lora_A.name or bool(TRANSPOSED_MODULE.search(module))
+        transposed = transposed or (key.layer is not None and config.get("fan_in_fan_out", False))
+        shape = (lora_A.shape[1], lora_B.shape[0]) if transposed else (lora_B.shape[0], lora_A.shape[1])
+        if shape != replaced[key].shape:
+            raise InputError(f"the adapter's {module} has shape {shape}, but the base's has {replaced[key].shape}")
+        scale = _scale(config, module, rank=lora_A.shape[0])
+        tensors[key] = LoraTensor(replaced[key], lora_A, lora_B, parts.get("magnitude"), scale, transposed)
+    if embedding and is_tied:
+        head, rows = tensors[HEAD], tensors[embedding]
+        is_alike = isinstance(head, StoredTensor) and isinstance(rows, StoredTensor) and same_values(head, rows)
+        if is_alike or head.shape != rows.shape or config.get("ensure_weight_tying"):
+            del tensors[HEAD]
+    return tensors
+
+
+def _check_supported(config: dict[str, Any]) -> None:
+    advice = "; merge it into its base with PEFT's merge_and_unload, and use that checkpoint"
+    if config.get("peft_type", "LORA") != "LORA":
+        raise InputError(f"it is a {config['peft_type']} adapter, not LoRA{advice}")
+    if unknown := [option for option, value in config.items() if value and option not in _UNDERSTOOD]:
+        raise InputError(f"the adapter uses {unknown[0]}{advice}")
+    if str(start := config.get("init_lora_weights", True)).lower() not in _LEAVE_THE_BASE_AS_IT_IS:
+        raise InputError(f"the adapter was initialised by {start}, which may have changed its base{advice}")
+
+
+def _known(key: TensorKey, base: dict[TensorKey, StoredTensor]) -> TensorKey:
+    if key not in base:
+        raise InputError(f"the adapter changes {key}, which its base does not store")
+    return key
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    special = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    return float(next(special, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank))

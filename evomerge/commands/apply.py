@@ -1,0 +1,63 @@
+"""Building a saved merge or a mergekit config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.writing import check_unused
+from evomerge.config.validation import Validation
+from evomerge.config.yaml_file import ROOM_FOR_A_MERGE, read_yaml
+from evomerge.errors import InputError, error_context, suggestion
+from evomerge.merge.devices import choose_device
+from evomerge.merge.export import export
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.materializer import Materializer
+from evomerge.merge.saved import SavedMerge
+from evomerge.recipe.mergekit.config import MARK, MergekitConfig
+from evomerge.recipe.mergekit.merge import translate
+from evomerge.results import Applied
+from evomerge.run.model_card import model_card_files
+
+
+def apply(
+    merge: Path,
+    out: Path,
+    moved: Mapping[str, Path],
+    adapter: bool,
+    rank: int | None,
+    max_error: float,
+    device: str | None,
+) -> Applied:
+    check_unused(out)
+    chosen, graph = choose_device(device), open_merge(merge, moved)
+    with error_context(f"cannot write {out}", OSError):
+        if adapter:
+            from evomerge.commands.apply_adapter import export_adapter
+
+            return export_adapter(graph, chosen, out, rank, max_error)
+        export(graph.sources, graph.result, Materializer(chosen, graph.sources.dtype), out, model_card_files(graph))
+    return Applied(out)
+
+
+def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
+    """`path` is a saved merge, the folder that holds one, or a mergekit config."""
+    file = read_yaml(path / "merge.yaml" if path.is_dir() else path, last_key_wins_with=MARK, room=ROOM_FOR_A_MERGE)
+    if file.content.keys() & {"fitness", "genome"}:
+        raise InputError(f"{path} describes a search; run `evomerge search` on it")
+    if MARK not in file.content:
+        return MergeGraph.of_saved(_relocated(Validation(SavedMerge, file).validated(), moved))
+    if moved:
+        raise InputError("--source is for a saved merge; in a mergekit config, change the path")
+    return translate(Validation(MergekitConfig, file).validated())
+
+
+def _relocated(merge: SavedMerge, moved: Mapping[str, Path]) -> SavedMerge:
+    known = merge.every_location()
+    for name in moved.keys() - known.keys():
+        raise InputError(f"--source: the merge has no source '{name}'.{suggestion(name, known)}")
+    folders = {known[name]: folder for name, folder in moved.items()}
+
+    def relocated(location: Location) -> Location:
+        return Location(path=folders[location], fingerprint=location.fingerprint) if location in folders else location
+
+    return merge.with_locations(relocated)

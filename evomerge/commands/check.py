@@ -1,0 +1,110 @@
+"""Checking a recipe without running it."""
+
+import json
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from evomerge.commands.prepare import disk_needed, prepare
+from evomerge.config.validation import Validation
+from evomerge.config.yaml_file import to_yaml
+from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.fitness.document import Document
+from evomerge.fitness.examples import expected_answer, shortened
+from evomerge.fitness.significance import LEAST_FAMILIES, can_judge, detectable_gain
+from evomerge.fitness.task import Task
+from evomerge.fitness.verdict import EQUIVALENCE
+from evomerge.recipe.recipe import Recipe
+from evomerge.runtime.launch import check_options, count_local_workers, local_plan
+from evomerge.runtime.options import Options
+
+_RIGHT_OR_WRONG = ("acc", "acc_norm", "acc_bytes", "exact_match")
+_USUAL_DISAGREEMENT = 0.2  # the share of documents that just one of two similar models gets right
+_CHOICES_SHOWN, _DOCUMENTS_MEASURED = 8, 200
+
+
+def check_recipe(validation: Validation[Recipe], options: Options) -> str:
+    """The recipe with its defaults filled in, and in comments what it will do and need."""
+    check_options(options)
+    with validation.checking_further() as recipe:
+        prepared = prepare(recipe, options)
+    plan, sources = prepared.plan, prepared.plan.sources
+    memory = local_plan(sources, plan.workload(), options)
+    notes = [line for task in plan.every_task() for line in ("", *_about(task))]
+    notes += ["", *prepared.notes, *_sensitivity(plan.tasks), memory.describe()]
+    if (workers := count_local_workers(memory, options)) > 1:
+        notes.append(f"That is for each of {workers} workers.")
+    notes.append(f"Disk for the result: up to {disk_needed(plan) / 1e9:.2f} GB.")
+    speaker = sources.output.tokenizer or sources.like
+    notes.append(f"The result takes its config from '{sources.like}', and its tokenizer from '{speaker}'.")
+    filled = to_yaml(recipe.filled())
+    return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
+
+
+def _about(task: Task) -> Iterator[str]:
+    document, origin = task.documents[0], task.documents[0].lm_task.origin
+    yield (
+        f"{task.name}: {task.metric} ({'higher' if task.sign > 0 else 'lower'} is better) on {origin}, "
+        f"{len(task.documents)} documents to search on and {len(task.holdout)} held out. "
+        "The model sees:"
+    )
+    prompt, continuations = _as_the_model_sees(document)
+    yield textwrap.indent(shortened(prompt), "  | ", lambda _: True)
+    if expected := expected_answer(document):
+        yield textwrap.indent(expected, "  expected: ", lambda _: True)
+    if continuations:
+        shown = ", ".join(json.dumps(shortened(text), ensure_ascii=False) for text in continuations[:_CHOICES_SHOWN])
+        yield f"  scored after it: {shown}" + (", ..." if len(continuations) > _CHOICES_SHOWN else "")
+    elif prompt[-1:].isspace():
+        yield f"  It ends in {json.dumps(prompt[len(prompt.rstrip()) :])}."
+    measured = [] if task.has_images else task.documents[:_DOCUMENTS_MEASURED]
+    if count := sum(each.is_truncated for each in measured):
+        part = "middle" if task.settings.truncate == "middle" else "start"
+        yield f"Of {len(measured)} of its prompts, {count} are too long for the model, and lose their {part}."
+
+
+def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:
+    """The first prompt and the texts that are scored after it, decoded from their tokens."""
+    decode, requests = (
+        document.lm_task.request_tokenizer.tokenizer.decode,
+        [each[0] for each in document.requests() if each],
+    )
+    if not requests or document.lm_task.has_images:
+        return document.prompt, []
+    if isinstance(first := requests[0], GenerateRequest):
+        return decode(first.prompt), []
+    if document.lm_task.output_type == "loglikelihood_rolling":
+        return decode(first.tokens), []
+    # Decoded whole, because a token's leading space is lost at the start of a text.
+    pairs = [(r.tokens[: len(r.tokens) - r.scored], r.tokens) for r in requests if isinstance(r, LoglikelihoodRequest)]
+    return decode(pairs[0][0]), [decode(whole).removeprefix(decode(context)) for context, whole in pairs]
+
+
+def _sensitivity(every: Sequence[Task]) -> Iterator[str]:
+    if not all(task.holdout for task in every):
+        yield "Nothing is held out, so there will be no verdict."
+        return
+    tasks = [task for task in every if task.settings.weight]
+    if not can_judge(tasks):
+        yield (
+            f"The verdict will be inconclusive: the holdout needs {LEAST_FAMILIES} independent documents or groups, "
+            "and two in each task."
+        )
+        return
+    is_accuracy = all(task.metric in _RIGHT_OR_WRONG for task in tasks)
+    spread = math.sqrt(_USUAL_DISAGREEMENT) if is_accuracy else 1.0
+    gain = spread * detectable_gain(tasks)
+    alone = [f"{spread * detectable_gain([task]):.2f} on {task.name} alone" for task in tasks if can_judge([task])]
+    yield f"The holdout can detect a gain of about {gain:.2f}" + (f" ({', '.join(alone)})." if alone[1:] else ".")
+    if is_accuracy and gain > EQUIVALENCE:
+        yield "With a smaller gain, the verdict will probably be inconclusive."
+    unit = (
+        f"That assumes that two models differ on {_USUAL_DISAGREEMENT:.0%} of the documents."
+        if is_accuracy
+        else "That is in standard deviations of the difference between two models on one document."
+    )
+    yield f"{unit} Four times the documents would halve it."
+
+
+def _printable(line: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)

@@ -1,0 +1,72 @@
+"""Scoring models on a recipe's tasks."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from evomerge.checkpoint.loading import open_sources
+from evomerge.checkpoint.location import Location, files_matching
+from evomerge.checkpoint.output import Output
+from evomerge.commands.apply import open_merge
+from evomerge.commands.prepare import task_loader
+from evomerge.engine.engine import start_engine
+from evomerge.engine.memory_plan import Workload
+from evomerge.errors import InputError
+from evomerge.fitness.baselines import Baseline, evaluate_baselines
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.results import DocumentBatch
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.saved import Unchanged
+from evomerge.merge.sources import Sources
+from evomerge.optimize.plan import answer_lengths
+from evomerge.recipe.recipe import Recipe
+from evomerge.runtime.clock import WorkClock
+from evomerge.runtime.codec import ModelCodec
+from evomerge.runtime.executor import LocalExecutor
+from evomerge.runtime.launch import local_plan
+from evomerge.runtime.options import Options
+from evomerge.runtime.result_cache import ResultCache
+from evomerge.runtime.sqlite_cache import SqliteCache
+
+log = logging.getLogger(__name__)
+
+
+def score_models(
+    recipe: Recipe, models: Sequence[str], options: Options, holdout: bool = False
+) -> dict[str, dict[str, float]]:
+    """Each model is a name in the recipe, a folder, a hub id or a saved merge."""
+    if holdout and not recipe.fitness.holdout:
+        raise InputError("--holdout: the recipe holds nothing out")
+    graphs = {model: _open(model, recipe) for model in models}
+    scores = {}
+    for model, graph in graphs.items():
+        log.info("scoring %s", model)
+        scores[model] = _score(graph, recipe, options, holdout)
+        gc.collect()  # the next model's memory plan needs this one's memory back
+    return scores
+
+
+def _open(model: str, recipe: Recipe) -> MergeGraph:
+    path = Path(model)
+    is_run_folder = (path / "merge.yaml").is_file() and not files_matching(path, ("*config.json",))
+    if path.suffix in (".yaml", ".yml") or path.is_file() or is_run_folder:
+        return open_merge(path, {})
+    location = (
+        recipe.locations[model] if model in recipe.locations and not path.exists() else Location.parse(model, Path())
+    )
+    sources = Sources(open_sources({str(location): location}, recipe.base), Output())
+    return MergeGraph.of(sources, [Unchanged(name="", model=str(location))])
+
+
+def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
+    sources, tokenizer = graph.sources, graph.sources.template.tokenizer()
+    tasks = task_loader(recipe, sources, tokenizer, options, datetime.now()).load(recipe.fitness)
+    plan = local_plan(sources, Workload(answer_lengths(tasks), model=graph.result), options)
+    executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
+    executor.prefer([])  # each tensor is needed only once
+    store = SqliteCache()
+    evaluator = Evaluator(ResultCache(executor, ModelCodec(sources), store, WorkClock(), may_shard=False), store)
+    batches = [DocumentBatch(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
+    return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""].scores

@@ -1,0 +1,101 @@
+"""Writing a first recipe."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from evomerge.checkpoint.lineage import lineage
+from evomerge.checkpoint.location import Location, short_names
+from evomerge.commands.init_task import PROMPT_ADVICE, guess_task
+from evomerge.errors import Faults, InputError, error_context
+from evomerge.fitness.files.rows import SUFFIXES, read_rows, suffix_of
+from evomerge.fitness.settings import UNSETTLED
+
+_ROWS_TO_GUESS_FROM = 100_000
+
+
+def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
+    """Returns the base that it found."""
+    if out.exists():
+        raise InputError(f"{out} already exists; choose another --out")
+    # A shell turns `--data *.csv` into one option and further arguments.
+    strays = [model for model in models if suffix_of(model) in SUFFIXES and Path(model).is_file()]
+    data, faults = [*data, *map(Path, strays)], Faults()
+    locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in strays))
+    if not locations:
+        raise InputError("name at least one model")
+    lines, tasks = [], list[str]()
+    for location in locations:
+        with faults.at():
+            lines.append(lineage(location))
+    for name, file in zip(
+        short_names([Location(path=Path(str(file).removesuffix(".gz")).with_suffix("")) for file in data]),
+        data,
+        strict=True,
+    ):
+        with faults.at():
+            tasks += _task(name, file, _relative(file, out))
+    faults.raise_any()
+    # Hub ids are compared without their revisions, and a model is not its own base.
+    shared = (each for each in lines[0][len(lines) == 1 :] if all(str(each) in map(str, line) for line in lines))
+    base = next(shared, None)
+    tuned = [location for location in locations if location != base or len(locations) <= 2]
+
+    def written(location: Location) -> str:
+        return _scalar(_relative(location.path, out) if location.path else str(location.as_written()))
+
+    text = [
+        f"base: {written(base)}  # what the models say that they were tuned from"
+        if base
+        else "# base: owner/name  # what the models were tuned from, if you know it: merges are better with it",
+        "models:",
+        *(
+            f"  {_scalar(name)}: {written(each)}"
+            for name, each in zip(short_names(tuned, ["base", "merge"]), tuned, strict=True)
+        ),
+        "fitness:",
+        "  # chat: true  # put each prompt in the chat template",
+        "  holdout: 0.2  # this share of the documents only judges the winner",
+        "  tasks:",
+        *(tasks or _PLACEHOLDER),
+        "    # - arc_easy  # any lm-eval task works too",
+        "# minutes: 60  # without a limit, the search stops when it no longer improves",
+    ]
+    with error_context(f"cannot write {out}", OSError):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("\n".join(text) + "\n", encoding="utf-8", errors="backslashreplace")
+    return str(base) if base else None
+
+
+_PLACEHOLDER = (
+    "    - name: my_task",
+    "      data: my_data.csv  # your own file: CSV, JSONL, Excel or Parquet",
+    '      prompt: "Question: {{question}}\\nAnswer:"  # ' + PROMPT_ADVICE,
+    "      answer: answer  # the column with the right answer",
+)
+
+
+def _task(name: str, file: Path, path: str) -> Iterator[str]:
+    rows = [row.cells for row in islice(read_rows(file), _ROWS_TO_GUESS_FROM)]
+    yield from (f"    - name: {_scalar(name)}", f"      data: {_scalar(path)}")
+    with error_context(str(file)):
+        for key, value, comment in guess_task(rows):
+            written = f"[{', '.join(map(_scalar, value))}]" if isinstance(value, list) else _scalar(value)
+            yield f"      {key}: {UNSETTLED if value == UNSETTLED else written}  # {' '.join(comment.splitlines())}"
+
+
+def _relative(path: Path, recipe: Path) -> str:
+    relative = os.path.relpath(path.resolve(), recipe.resolve().parent)
+    if relative.startswith("../../"):
+        return str(path.resolve())
+    return relative if relative.startswith("..") else f"./{relative}"
+
+
+def _scalar(text: str) -> str:
+    is_plain = re.fullmatch(r"[A-Za-z./][\w./@-]*", text) and not re.fullmatch(
+        r"(?i)true|false|null|\.(nan|inf|\d.*)", text
+    )
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

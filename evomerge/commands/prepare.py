@@ -1,0 +1,109 @@
+"""Everything that can be done and checked before weights load."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from evomerge.checkpoint.architecture import hf_config
+from evomerge.checkpoint.compatibility import check_settings
+from evomerge.checkpoint.lineage import check_ancestry
+from evomerge.checkpoint.loading import open_sources
+from evomerge.checkpoint.output import Output
+from evomerge.errors import Faults, error_context
+from evomerge.fitness.baselines import Baseline, make_baseline
+from evomerge.fitness.loading import TaskLoader, check_lengths
+from evomerge.fitness.task import Task
+from evomerge.fitness.tokenization import RequestTokenizer
+from evomerge.merge.export import bytes_needed
+from evomerge.merge.sources import Sources, default_like
+from evomerge.optimize.plan import SearchPlan, check_stages
+from evomerge.optimize.sampling import split_documents
+from evomerge.recipe.recipe import Recipe
+from evomerge.runtime.options import Options
+
+
+class PreparedSearch(NamedTuple):
+    """A search that is ready to run."""
+
+    plan: SearchPlan
+    tokenizer: Any  # the result's
+    notes: list[str]  # what the user should know, though the search can run
+
+
+def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> PreparedSearch:
+    """Opens the sources and loads the tasks. After a fault it goes on with what is left, to report all at once."""
+    faults, stages, now = Faults(), recipe.filled_stages(), now or datetime.now()
+    sources, tokenizer, notes = _open_sources(recipe, faults), None, []
+    with faults.at("models", sources.like), error_context(f"model '{sources.like}'"):
+        tokenizer = sources.template.tokenizer()
+    if tokenizer is None:
+        faults.raise_any()
+    check_stages(stages, sources, faults)
+    if sources.base and any(stage.space == "parameters" for stage in stages):
+        with faults.at("base"):
+            notes += check_ancestry(sources.originals[sources.base], sources.originals)
+    loader, tasks, stage_tasks = task_loader(recipe, sources, tokenizer, options, now), [], {}
+    with faults.at("fitness"):
+        tasks = loader.load(recipe.fitness)
+    for index, stage in enumerate(stages):
+        with faults.at("stages", index):
+            own = stage.fitness and loader.load_for_stage(stage.fitness, recipe.fitness.task_path, index)
+            stage_tasks[stage.name] = own or tasks
+            split_documents(stage, stage_tasks[stage.name])
+    faults.raise_any()
+
+    is_output_free = recipe.output == Output(dtype=recipe.output.dtype)
+    plan = SearchPlan(
+        sources, list(recipe.models), {}, stages, tasks, stage_tasks, recipe.minutes, recipe.seed,
+        recipe.is_default_search, is_output_free,
+    )  # fmt: skip
+    baselines = _baselines(recipe, sources, loader.request_tokenizer, plan.every_task(), now)
+    for task in plan.every_task():
+        if task.left_out:
+            notes.append(f"{task.left_out} documents of {task.name} are not searched on, because copies are held out.")
+    return PreparedSearch(replace(plan, baselines=baselines), tokenizer, notes)
+
+
+def task_loader(recipe: Recipe, sources: Sources, tokenizer: Any, options: Options, now: datetime) -> TaskLoader:
+    """Returns a loader of the recipe's tasks for the model that these sources make."""
+    takes_images = sources.template.vlm is not None
+    request_tokenizer = RequestTokenizer(tokenizer, hf_config(sources.config), now, takes_images=takes_images)
+    return TaskLoader(request_tokenizer, recipe.seed, options.allow_code_execution, recipe.minutes)
+
+
+def disk_needed(plan: SearchPlan) -> int:
+    """Returns the bytes of the deepest result that the stages allow."""
+    return bytes_needed(plan.sources, plan.depths()[plan.stages[-1].name])
+
+
+def _open_sources(recipe: Recipe, faults: Faults) -> Sources:
+    opened = open_sources(recipe.locations, recipe.base, faults)
+    if recipe.base and not recipe.models.get("base"):
+        faults.found[:] = [f._replace(place=("base",)) if f.place == ("models", "base") else f for f in faults.found]
+    if not opened:
+        faults.raise_any()
+    models = {name: opened[name] for name in recipe.models if name in opened} or opened
+    like = default_like(models, prefers_chat=True)
+    if len(opened) == len(recipe.locations):
+        with faults.at("models"):
+            if recipe.output.like is None:
+                check_settings(models)
+        with faults.at("output" if recipe.output != Output() else "models"):
+            output = recipe.output.model_copy(update={"like": recipe.output.like or like})
+            return Sources(opened, output, recipe.base_name)
+    return Sources({like: opened[like]}, Output())  # enough to check the tasks with
+
+
+def _baselines(
+    recipe: Recipe, sources: Sources, tokenizer: RequestTokenizer, tasks: list[Task], now: datetime
+) -> dict[str, Baseline]:
+    faults, baselines = Faults(), {}
+    for name in dict.fromkeys([*recipe.models, *recipe.locations]):
+        place = ("models", name) if name in recipe.models else ("base",)
+        with faults.at(*place), error_context(f"model '{name}'"):
+            baselines[name] = make_baseline(sources, name, tokenizer, tasks, now)
+            if own := baselines[name].tokenizer:
+                for task in tasks:
+                    check_lengths(task, own)
+    faults.raise_any()
+    return baselines

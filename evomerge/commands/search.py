@@ -1,0 +1,95 @@
+"""`evomerge search`: from a recipe to a finished run folder."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from evomerge.checkpoint.writing import check_disk_space
+from evomerge.commands.prepare import PreparedSearch, disk_needed, prepare
+from evomerge.config.validation import Validation
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.merge.export import check_embeddings, export
+from evomerge.optimize.callbacks import Callback, CallbackList
+from evomerge.optimize.pipeline import Pipeline
+from evomerge.recipe.recipe import Recipe
+from evomerge.results import Generation, Run
+from evomerge.run.fingerprints import fingerprints
+from evomerge.run.folder import RESULT, RunFolder
+from evomerge.run.history import to_json
+from evomerge.run.logger import RunLogger
+from evomerge.run.model_card import model_card_files
+from evomerge.run.report import REPORT, write_report
+from evomerge.run.result import front_file, summarise
+from evomerge.run.time_estimate import TimeEstimate
+from evomerge.runtime.clock import WorkClock
+from evomerge.runtime.codec import ModelCodec
+from evomerge.runtime.launch import check_options, launch
+from evomerge.runtime.options import Options
+from evomerge.runtime.result_cache import ResultCache
+
+log = logging.getLogger(__name__)
+
+
+def search(
+    validation: Validation[Recipe],
+    out: Path,
+    options: Options,
+    progress: Callback,
+    on_generation: Callable[[Generation], object] | None,
+) -> Run:
+    """Runs or resumes the recipe's search in `out`. One that has finished there is returned as it is."""
+    began, recipe, folder = time.monotonic(), validation.validated(), RunFolder(out)
+    check_options(options)
+    folder.check()
+    progress.on_phase_begin("reading the models and tasks")
+    with validation.checking_further():
+        prepared = prepare(recipe, options, folder.began)
+    if not folder.model.exists():  # before the folder is made
+        check_disk_space(out, disk_needed(prepared.plan))
+    for note in prepared.notes:
+        log.warning("%s", note)
+
+    with folder.claimed(recipe.filled(), fingerprints(recipe, prepared.plan)):
+        if (summary := folder.finished_result()) is None:
+            summary = _run(prepared, folder, options, CallbackList(RunLogger(folder, on_generation), progress), began)
+        else:
+            log.info("This search has finished before, so %s is left as it is.", out)
+            if summary["format"] == 1:
+                log.warning(
+                    "It has format 1, whose tasks cannot be compared with today's. To search anew, change --out."
+                )
+            if not (out / REPORT).exists():
+                write_report(out)
+    scores = summary["holdout"]["winner"]["scores"] if summary["holdout"] else {}
+    return Run(
+        out, folder.model, out / "merge.yaml", out / REPORT, summary["verdict"], summary["summary"], scores, summary
+    )
+
+
+def _run(
+    prepared: PreparedSearch, folder: RunFolder, options: Options, callback: Callback, began: float
+) -> dict[str, Any]:
+    """Searches, writes the model and the results, and returns what result.json holds."""
+    plan = prepared.plan
+    check_disk_space(folder.path, disk_needed(plan))
+    check_embeddings(plan.sources)
+    with folder.running() as store:
+        write_report(folder.path)
+        with launch(plan.sources, prepared.tokenizer, plan.workload(), options) as executor:
+            clock = WorkClock()
+            evaluator = Evaluator(ResultCache(executor, ModelCodec(plan.sources), store, clock), rewards=store)
+            estimate = TimeEstimate(Pipeline(plan, evaluator, executor, callback).planned_work(), began)
+            result = Pipeline(plan, evaluator, executor, CallbackList(callback, estimate)).run(clock)
+
+    callback.on_phase_begin("writing the model")
+    graph, text = result.graph, to_json(summarise(result, plan, time.monotonic() - began), indent=2) + "\n"
+    files, summary = {"merge.yaml": graph.to_saved().to_yaml(), RESULT: text}, dict(json.loads(text))
+    for stage, front in result.fronts.items():
+        files |= {front_file(stage, place): merge.to_yaml() for place, merge in enumerate(front)}
+    card = model_card_files(graph, summary)
+    folder.finish(files, lambda path: export(graph.sources, graph.result, executor.materializer, path, card))
+    write_report(folder.path)
+    return summary

@@ -1,0 +1,148 @@
+"""Validating a file. What is faulty is corrected or set aside and the rest checked again, so no fault hides another."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from evomerge.config.settings import MOST_FAULTS, Invalid
+from evomerge.config.yaml_file import YamlFile
+from evomerge.errors import Fault, InputError, Place, nearest
+
+S = TypeVar("S", bound=BaseModel)
+_MOST_ROUNDS = 12
+
+
+class Validation(Generic[S]):
+    def __init__(self, kind: type[S], file: YamlFile) -> None:
+        self.file, self._faults = file, list[Fault]()
+        self._keys: dict[Place, str] = {}  # what a misspelt key or value was probably meant to be
+        self._values: dict[Place, str] = {}
+        self._left_out: set[Place] = set()
+        self._values_left_out: set[Place] = set()  # those of them whose keys are known
+        self._origins: dict[Place, Place] = {}
+        self._names_left_out: set[str] = set()
+        self._salvaged: S | None = None
+        content = file.content
+        for _ in range(_MOST_ROUNDS):
+            try:
+                self._salvaged = kind.model_validate(content, context={"folder": file.folder})
+                break
+            except ValidationError as error:
+                self._note(error, content)
+            if () in self._left_out or len(self._faults) >= MOST_FAULTS:
+                break
+            self._origins = {}
+            content = self._edited(file.content, (), ())
+
+    def validated(self) -> S:
+        with self.checking_further() as settings:
+            return settings
+
+    @contextmanager
+    def checking_further(self) -> Iterator[S]:
+        """Yields what could be made of the file. Its own faults are reported with those that the block finds."""
+        faults = list(self._faults)
+        if self._salvaged is not None:
+            try:
+                yield self._salvaged
+            except InputError as error:
+                if not error.faults and not faults:
+                    raise
+                further = error.faults or [Fault((), str(error))]
+                faults += [fault._replace(place=self._origin(fault.place)) for fault in further]
+        if faults:
+            lines = sorted(((self.file.line(fault.place), fault) for fault in faults), key=lambda pair: pair[0] or 0)
+            listed = "\n".join(list(dict.fromkeys(_describe(*each) for each in lines))[:MOST_FAULTS])
+            raise InputError(f"{self.file.name} is not valid:\n{listed}")
+
+    def _note(self, error: ValidationError, content: Any) -> None:
+        """Records this round's faults, and corrects or leaves out what caused them."""
+        gaps, names = set(self._values_left_out), set(self._names_left_out)
+        for fault in _faults_in(error, content):
+            origin, value = self._origin(fault.place), _value_at(content, fault.place)
+            # What lies around or relies on something that was left out may be wrong for that reason alone.
+            if names.isdisjoint(fault.needs) and not any(gap[: len(origin)] == origin for gap in gaps):
+                self._faults.append(fault._replace(place=origin))
+            corrections = self._keys if fault.is_key else self._values
+            can_correct = (
+                not _has(_value_at(content, fault.place[:-1]), fault.meant) if fault.is_key else isinstance(value, str)
+            )
+            if fault.meant and can_correct and origin not in corrections:
+                corrections[origin] = fault.meant
+                continue
+            self._left_out.add(origin)
+            if not fault.is_key:
+                self._values_left_out.add(origin)
+                self._names_left_out.update([key for key in origin if isinstance(key, str)][-1:])
+                self._names_left_out.update([str(value["name"])] if _has(value, "name") else [])
+
+    def _origin(self, place: Place) -> Place:
+        return self._origins.get(place, place)
+
+    def _edited(self, value: Any, old: Place, new: Place) -> Any:
+        self._origins[new] = old
+        if isinstance(value, dict):
+            names: dict[Any, Any] = {
+                key: self._keys.get((*old, key), key) for key in value if (*old, key) not in self._left_out
+            }
+            return {name: self._edited(value[key], (*old, key), (*new, name)) for key, name in names.items()}
+        if isinstance(value, list):
+            kept = [index for index in range(len(value)) if (*old, index) not in self._left_out]
+            return [self._edited(value[index], (*old, index), (*new, n)) for n, index in enumerate(kept)]
+        return self._values.get(old, value)
+
+
+def _faults_in(error: ValidationError, content: Any) -> list[Fault]:
+    specific, of_type = list[Fault](), dict[Place, Fault]()
+    for detail in error.errors()[: 4 * MOST_FAULTS]:
+        place, cause = _place_in(content, detail["loc"]), detail.get("ctx", {}).get("error")
+        if isinstance(cause, Invalid):
+            specific += [fault._replace(place=place + fault.place) for fault in cause.faults]
+        elif detail["type"].endswith(("_type", "_parsing")):
+            of_type.setdefault(place, _fault_of(place, detail))
+        else:
+            specific.append(_fault_of(place, detail))
+    # Of a value that may take several forms, only the form that it was meant to have is worth a word.
+    return specific + [f for f in of_type.values() if all(s.place[: len(f.place)] != f.place for s in specific)]
+
+
+def _place_in(content: Any, location: Sequence[str | int]) -> Place:
+    """The user's own keys, without pydantic's labels for the members of a union."""
+    place: Place = ()
+    for step in location:
+        if _has(content, step):
+            place, content = (*place, step), content[step]
+    return place
+
+
+def _has(value: Any, step: str | int | None) -> bool:
+    return step in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ())
+
+
+def _value_at(content: Any, place: Place) -> Any:
+    for step in place:
+        content = content[step] if _has(content, step) else None
+    return content
+
+
+def _fault_of(place: Place, detail: Any) -> Fault:
+    """Puts one of pydantic's errors into words."""
+    message, given = str(detail["msg"]).removeprefix("Value error, "), detail["input"]
+    if detail["type"] == "too_short" and detail["ctx"]["min_length"] == 1:
+        return Fault(place, "it must not be empty")
+    if detail["type"] == "missing":
+        return Fault(place, f"'{detail['loc'][-1]}' is missing")
+    if detail["type"] == "value_error" or not isinstance(given, str | int | float):
+        return Fault(place, message)
+    allowed = re.findall(r"'(\w+)'", detail["ctx"]["expected"]) if detail["type"] == "literal_error" else []
+    meant = nearest(str(given), allowed)
+    return Fault(place, f"{message}, not {given!r:.60}" + (f". Did you mean '{meant}'?" if meant else ""), meant)
+
+
+def _describe(line: int | None, fault: Fault) -> str:
+    place = fault.place[:-1] if fault.is_key else fault.place
+    keys = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+    return "  " + ": ".join(filter(None, [f"line {line}" if line else "", keys, fault.message]))

@@ -1,0 +1,110 @@
+"""Reading a YAML file with its lines, within limits of size, and writing one that reads back the same."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from evomerge.errors import InputError, Place
+
+MAX_FILE_BYTES = 16 << 20
+MAX_NESTING = 32
+MAX_VALUES = 1_000_000
+ROOM_FOR_A_MERGE = 16  # times the size and the values: a large mixture of experts has a million coefficients
+
+
+class YamlFile(NamedTuple):
+    name: str
+    folder: Path  # that its paths start from
+    content: dict[str, Any]
+    tree: yaml.Node | None = None
+
+    def line(self, place: Place) -> int | None:
+        """Of the value at this place, or of the nearest one around it."""
+        node, line = self.tree, None
+        for step in place:
+            if isinstance(node, yaml.MappingNode):
+                entries = {key.value: (key, value) for key, value in node.value if isinstance(key.value, str)}
+            else:
+                entries = (
+                    {str(i): (v, v) for i, v in enumerate(node.value)} if isinstance(node, yaml.SequenceNode) else {}
+                )
+            if str(step) not in entries:
+                break
+            start, node = entries[str(step)]
+            line = start.start_mark.line + 1
+        return line
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a key given twice, where plain YAML would silently keep the last."""
+
+    last_key_wins = False
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        """Labels such as no, 007, 12:30 or a date stay as they were typed."""
+        tag = str(super().resolve(kind, value, implicit))
+        is_text = tag.endswith(":timestamp") or (tag.endswith(":bool") and value.lower() not in ("true", "false"))
+        is_text |= tag.endswith((":int", ":float")) and bool(re.match(r"[-+]?0\d|.*:", value))
+        return "tag:yaml.org,2002:str" if is_text else tag
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and not self.last_key_wins:
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return dict(super().construct_mapping(node, deep))
+
+
+def read_yaml(path: Path, last_key_wins_with: str | None = None, room: int = 1) -> YamlFile:
+    """A file that has the key `last_key_wins_with` may give a key twice, and the last one counts."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(room * MAX_FILE_BYTES + 1)
+        if len(content) > room * MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {room * MAX_FILE_BYTES >> 20} MB")
+        _check_size(content, path, room * MAX_VALUES)
+        loader = _Loader(content)
+        tree = loader.get_single_node()
+        loader.last_key_wins = YamlFile("", path, {}, tree).line((str(last_key_wins_with),)) is not None
+        document = tree and loader.construct_document(tree)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold keys and values")
+    return YamlFile(str(path), path.resolve().parent, document, tree)
+
+
+def _check_size(content: bytes, path: Path, most: int) -> None:
+    """Counts values with aliases expanded, before anything is built."""
+    values, anchored = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_NESTING or values > most:
+            raise InputError(f"{path} nests deeper than {MAX_NESTING} levels or holds over {most:,} values")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list of plain values, or a text with line breaks, on one line."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, not any(isinstance(item, list | dict) for item in sequence))
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
+
+
+def to_yaml(document: Any) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=False, width=120)

@@ -1,0 +1,169 @@
+"""The memory plan: what lives where, decided from headers before anything loads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from evomerge.checkpoint.architecture import hf_config, key_shape
+from evomerge.checkpoint.lora import LoraTensor
+from evomerge.checkpoint.remapped_rows import RemappedRows
+from evomerge.engine.prefix_tree import BLOCK
+from evomerge.errors import InputError
+from evomerge.merge.lazy import LazyModel, leaves, numel
+from evomerge.merge.sources import Sources
+
+GPU_CONTEXT_BYTES = 700 << 20
+# Larger batches gain nothing: on a GPU it is saturated, and on a CPU they fall out of its caches.
+CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
+LOGIT_ENTRIES = {"cpu": 1 << 24, "cuda": 1 << 26}
+PASS_TOKENS = 1 << 15
+MOST_SEQUENCES = {"cpu": 256, "cuda": 512}
+LEAST_CACHE_SHARE = 1 / 32  # of the memory: below it, generating takes too long to be of use
+
+
+class Workload(NamedTuple):
+    """What a run will ask of the engine, as far as that takes memory."""
+
+    answer_lengths: Sequence[int] = ()  # the most tokens, prompt included, of one candidate's generation requests
+    path_layers: int = 0  # the most distinct layers that a data-flow candidate can have
+    statistic_bytes: float = 0  # that a merge method's statistics take for each parameter of the model
+    model: LazyModel | None = None  # the one model to be run; without it, candidates are as large as the largest source
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes are in bytes."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic
+    total: int
+    live: int  # one whole candidate; 0 if candidates are merged and scored a layer at a time
+    largest_path: int  # the distinct layers of a data-flow candidate; it borrows what `live` lacks
+    cache: int
+    states: int  # hidden states of the candidates that are scored together
+    working: int
+    in_transit: int  # streamed tensors on their way
+    resident: int  # for sources, their statistics and earlier winners
+    sources: int  # with their statistics
+    host: int  # for what is not resident, in this worker
+    expand_adapters: bool
+    spread: bool  # generation is needed, and one candidate does not fit the device
+    chunk_tokens: int
+    pass_tokens: int
+    logit_rows: int
+    sequences: int
+
+    @property
+    def streamed(self) -> int:
+        return max(0, self.sources - self.resident)
+
+    def cache_beside(self, weights: int) -> int:
+        """Returns the KV cache's size beside a candidate of so many bytes, which it makes room for if it can."""
+        left = self.live + self.cache + self.resident - weights
+        return min(self.cache, left) if weights > self.live and left >= self.total * LEAST_CACHE_SHARE else self.cache
+
+    def tightened(self) -> "MemoryPlan":
+        """The plan to try after running out of memory."""
+        return replace(
+            self,
+            cache=self.cache * 3 // 4,
+            states=self.states // 2,
+            resident=min(self.resident, self.sources) * 3 // 4,
+            chunk_tokens=max(BLOCK, self.chunk_tokens // 2),
+            pass_tokens=max(BLOCK, self.pass_tokens // 2),
+            logit_rows=max(8, self.logit_rows // 2),
+            sequences=max(1, self.sequences // 2),
+        )
+
+    def describe(self) -> str:
+        parts = [f"sources {_size(self.sources - self.streamed)} resident"]
+        if self.streamed:
+            parts.append(f"{_size(self.streamed)} streamed from the host")
+        if self.spread:
+            parts.append("each candidate spread over all GPUs and the host, on the slower stock path")
+        else:
+            parts.append(f"a live model of {_size(self.live)}" if self.live else "candidates scored layer by layer")
+        if self.cache:
+            parts.append(f"generation cache {_size(self.cache)}")
+        parts.append(f"working space {_size(self.working + self.states + self.in_transit)}")
+        summary = f"Memory on {self.device} ({_size(self.total)}): {', '.join(parts)}."
+        room = self.live + self.resident + self.cache - self.cache_beside(self.largest_path)
+        if self.cache and self.largest_path > room:
+            return (
+                f"{summary} A path may have {_size(self.largest_path)} of layers, and {_size(room)} fit. "
+                "The rest is then streamed for every token, which is slow; `max_layers` limits it."
+            )
+        return summary
+
+
+def plan_memory(sources: Sources, device: torch.device, limit: int | None, workload: Workload) -> MemoryPlan:
+    """Divides the device's memory, and half of the host's free memory, for one worker."""
+    total, dtype = _usable_bytes(device, limit), _arithmetic_dtype(sources.dtype, device)
+    config = hf_config(sources.config)
+    model = workload.model or max(sources.models.values(), key=lambda model: model.size)
+    lazy_tensors = {lazy for source in sources.models.values() for _, lazy in source.items()}
+    source_bytes = sum(
+        numel(leaf) * leaf.dtype.itemsize for leaf in {leaf for lazy in lazy_tensors for leaf in leaves(lazy)}
+    )
+    source_bytes += sum(numel(lazy) * sources.dtype.itemsize for lazy in lazy_tensors if isinstance(lazy, RemappedRows))
+    source_bytes += int(workload.statistic_bytes * model.size)
+    expansions = sum(numel(lazy) * sources.dtype.itemsize for lazy in lazy_tensors if isinstance(lazy, LoraTensor))
+
+    heads, width = key_shape(config)
+    key_bytes, state_bytes = 2 * heads * width * dtype.itemsize, config.hidden_size * dtype.itemsize
+    activation_bytes = 20 * state_bytes
+    chunk_tokens = max(BLOCK, min(CHUNK_TOKENS[device.type], total // 32 // activation_bytes))
+    logit_rows = max(8, min(LOGIT_ENTRIES[device.type], total // 512) // config.vocab_size)
+    pass_tokens = max(BLOCK, min(PASS_TOKENS, total // 64 // state_bytes))
+    largest_part = max(sum(numel(lazy) for _, lazy in part) for part in (model.ends, model.layers[0].lazy_tensors))
+    largest_part *= dtype.itemsize
+    working = max(chunk_tokens * activation_bytes, logit_rows * config.vocab_size * 10) + pass_tokens * key_bytes
+    states = 2 * pass_tokens * state_bytes
+
+    live = model.size * dtype.itemsize
+    largest_path = LazyModel(model.ends, model.layers[:1] * workload.path_layers).size * dtype.itemsize
+    in_flight = sorted(workload.answer_lengths, reverse=True)[: MOST_SEQUENCES[device.type]]
+    if device.type == "cuda":  # the graphs of the decoding step have memory of their own
+        working += len(in_flight) * (activation_bytes + config.vocab_size * 10)
+    cache = (sum(in_flight) + BLOCK) * key_bytes * len(model.layers) if in_flight else 0
+    room, in_transit = total - working - states, 0
+    if live + cache + source_bytes > room:
+        in_transit = 2 * largest_part
+        if not cache:
+            # Each streamed layer then moves once for the whole population, and waits there for all of it.
+            live, in_transit, states = 0, (2 * len(sources.aligned) + 1) * largest_part, 4 * states
+        room = total - working - states - in_transit
+    spread = bool(cache) and device.type == "cuda" and room - live < min(cache, total * LEAST_CACHE_SHARE)
+    cache = 0 if spread else min(cache, max(room - live, int(total * LEAST_CACHE_SHARE)))
+    resident = 0 if spread else max(0, room - live - cache)
+    expand = source_bytes + expansions <= resident
+    return MemoryPlan(
+        device, dtype, total, live, largest_path, cache, states, working, in_transit, resident,
+        source_bytes + expand * expansions, psutil.virtual_memory().available // 2, expand, spread, chunk_tokens,
+        pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
+    )  # fmt: skip
+
+
+def _usable_bytes(device: torch.device, limit: int | None) -> int:
+    if device.type == "cpu":
+        # The total and not what is free, because batch sizes follow from it, and results from them.
+        return limit or int(psutil.virtual_memory().total * 0.7)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = free // (256 << 20) * (256 << 20)
+    usable = min(free, limit or free) - GPU_CONTEXT_BYTES
+    if usable <= 0:
+        raise InputError(f"{device} has too little memory to work in: {_size(min(free, limit or free))}")
+    return usable
+
+
+def _arithmetic_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Half precision is many times slower than float32 on a CPU that has no instructions for it."""
+    native = device.type == "cuda" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return dtype if native else torch.float32
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

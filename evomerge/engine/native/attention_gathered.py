@@ -1,0 +1,77 @@
+"""Attention in plain torch: the listed keys are gathered into a dense tensor, and the rest is masked."""
+
+import torch
+from torch import Tensor
+
+from evomerge.engine.prefix_tree import BLOCK, KEY_STEP, AttentionMetadata
+
+_LONG_LIST = 256
+# On a GPU, the most keys gathered at once. A block of prefill needs far more memory for each than a decoded token.
+_MOST_KEYS = {"prefill": 1 << 14, "decode": 1 << 16}
+
+
+def attend_gathered(
+    metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+) -> Tensor:
+    """Computes attention on any device, with a gradient. Tensors are [tokens, heads, width]."""
+    if window not in metadata.gathered:
+        metadata.gathered[window] = _parts(metadata, window, query.dtype)
+    queries = query.split([len(rows) * len(query) // len(metadata.rows) for rows, _ in metadata.gathered[window]])
+    outputs = [
+        _attend_part(rows, mask, part, key, value, scale, softcap)
+        for (rows, mask), part in zip(metadata.gathered[window], queries, strict=True)
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _parts(metadata: AttentionMetadata, window: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+    """Rows and masks for runs of blocks. A GPU's runs bound its memory; a CPU's are cut to the keys they need."""
+    blocks, seen = metadata.rows.shape
+    # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
+    rows = metadata.rows.where(torch.arange(seen, device=metadata.rows.device) < metadata.counts[:, None], 0)
+    hidden = ~_visible(metadata, window)[:, None]
+    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    if rows.is_cuda:
+        step = max(1, _MOST_KEYS["decode" if metadata.ends is None else "prefill"] // seen)
+        return list(zip(rows.split(step), mask.split(step), strict=True))
+    if seen <= _LONG_LIST:
+        return [(rows, mask)]
+    step = 2 if metadata.ends is not None else 32
+    runs = [slice(start, start + step) for start in range(0, blocks, step)]
+    needs = [(run, -(-int(metadata.counts[run].max()) // KEY_STEP) * KEY_STEP) for run in runs]
+    return [(rows[run, :need].contiguous(), mask[run, ..., :need].contiguous()) for run, need in needs]
+
+
+def _attend_part(
+    rows: Tensor, mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float
+) -> Tensor:
+    blocks, (_, key_heads, width) = len(rows), key.shape
+    key, value = (t.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for t in (key, value))
+    # While decoding, the heads that share keys stand in for a block's tokens, so each key is read once.
+    decoding = len(query) == blocks
+    heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
+    if softcap or (query.is_cuda and query.requires_grad):  # a GPU's fused backward pass does not repeat exactly
+        key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
+        scores = (heads @ key.mT).float() * scale
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        output = (scores + mask).softmax(-1).to(value.dtype) @ value
+    else:
+        output = torch.nn.functional.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
+    return (output if decoding else output.transpose(1, 2)).reshape(query.shape).contiguous()
+
+
+def _visible(metadata: AttentionMetadata, window: int) -> Tensor:
+    """[blocks, queries, keys]."""
+    blocks, seen = metadata.rows.shape
+    slots, counts = torch.arange(seen, device=metadata.rows.device), metadata.counts[:, None, None]
+    visible = slots < counts
+    if metadata.ends is None or metadata.positions is None:
+        distance = counts - 1 - slots
+    else:
+        keys = metadata.rows[:, None]
+        queries = torch.arange(metadata.first, metadata.first + blocks * BLOCK, device=keys.device).view(
+            blocks, BLOCK, 1
+        )
+        visible = visible & (keys <= queries) & (queries < metadata.ends[keys])
+        distance = metadata.positions[queries] - metadata.positions[keys] if window else visible
+    return visible & (distance < window) if window else visible

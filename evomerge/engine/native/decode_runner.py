@@ -1,0 +1,115 @@
+"""One decoding step for a batch, wholly on the device."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from evomerge.engine.native.attention import AttentionContext
+from evomerge.engine.native.cuda_graphs import CudaGraphs
+from evomerge.engine.native.layerwise_model import BoundLayer, LayerwiseModel, Parameters
+from evomerge.engine.native.sampler import Sampler
+from evomerge.engine.prefix_tree import KEY_STEP, AttentionMetadata
+from evomerge.merge.devices import upload
+
+_GRAPH_SIZES = (8, 32, 64, 128, 192, 256, 384, 512)
+
+
+class BoundModel(NamedTuple):
+    """A whole model, ready to run."""
+
+    entry: Parameters
+    layers: Sequence[BoundLayer | Callable[[], BoundLayer]]  # one that does not fit is fetched anew for each step
+    exit: Parameters
+    memory: Tensor
+    sampler: Sampler
+
+    def addresses(self) -> Hashable:
+        """Returns all that a graph would bake in, or None if some of it changes from step to step."""
+        layers = [layer for layer in self.layers if isinstance(layer, BoundLayer)]
+        if len(layers) < len(self.layers):
+            return None
+        parts = (self.entry, self.exit, *(layer.parameters for layer in layers), {"": self.memory})
+        pointers = tuple(tensor.data_ptr() for part in parts for tensor in part.values())
+        return pointers, tuple((layer.module, layer.scale) for layer in layers), self.memory.shape, self.sampler
+
+
+class DecodeRunner:
+    """Holds, by slot, the sequences in flight. The last slot is padding, and never advances."""
+
+    def __init__(self, layerwise: LayerwiseModel, slots: int, length: int, graphs: CudaGraphs | None) -> None:
+        """`graphs` must hold none that were captured for another stepper."""
+        self.slots, self.length = slots, length
+        self._layerwise, device = layerwise, layerwise.device
+        self._tokens = torch.zeros(slots + 1, length, dtype=torch.long, device=device)
+        self._rows = torch.zeros(slots + 1, length, dtype=torch.int32, device=device)
+        self._uniform = torch.zeros(slots + 1, length, device=device)
+        self._sound = torch.zeros(slots + 1, dtype=torch.bool, device=device)
+        self._batch = torch.zeros(2, self._padded(slots), dtype=torch.long, device=device)  # slots and positions
+        self._graphs = graphs
+
+    def place(
+        self, slots: list[int], tokens: list[list[int]], rows: list[np.ndarray], uniform: list[np.ndarray]
+    ) -> None:
+        where = upload(np.array(slots), self._layerwise.device)
+
+        def fill(table: Tensor, values: Sequence[ArrayLike], dtype: type) -> None:
+            filled: np.ndarray = np.zeros((len(slots), self.length), dtype)
+            for line, given in zip(filled, values, strict=True):
+                line[: np.size(given)] = given
+            table[where] = upload(filled, table.device)
+
+        fill(self._tokens, tokens, np.int64)
+        fill(self._rows, rows, np.int32)
+        fill(self._uniform, uniform, np.float32)
+
+    def use(self, model: BoundModel) -> None:
+        self._model, self._addresses = model, self._graphs and model.addresses()
+        if self._graphs:
+            self._graphs.use(self._addresses)
+
+    def let_go(self) -> None:
+        """Drops the references to the model's weights, so that their memory can be reused."""
+        del self._model
+
+    def advance(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Takes a step for each column of new cache `rows`. Returns the tokens, and who has met no NaN."""
+        device, count, steps = self._layerwise.device, *rows.shape
+        size = self._padded(count)
+        batch = np.array([[self.slots], [0]]).repeat(size, 1)
+        batch[:, :count] = slots, positions
+        self._batch[:, :size] = upload(batch, device)
+        lines, columns = upload(slots[:, None], device), upload(positions[:, None] + np.arange(steps), device)
+        self._rows[lines, columns] = upload(rows.astype(np.int32), device)
+        self._sound.fill_(True)
+        for step in range(steps):
+            if self._graphs and self._addresses:
+                self._graphs.run(size, lambda: self._step(size, self.length))
+            else:
+                self._step(size, ((int(positions.max()) + step) // KEY_STEP + 1) * KEY_STEP)
+        return self._tokens[lines, columns + 1].cpu().numpy(), self._sound[lines[:, 0]].cpu().numpy()
+
+    def _padded(self, count: int) -> int:
+        if self._layerwise.device.type == "cuda":
+            return next(size for size in _GRAPH_SIZES if size >= count)
+        return count + -count % (2 if count <= 32 else 8)
+
+    def _step(self, size: int, longest: int) -> None:
+        layerwise, model = self._layerwise, self._model
+        slots, positions = self._batch[0, :size], self._batch[1, :size]
+        hidden, calls = layerwise.enter(model.entry, self._tokens[slots, positions], positions.clone())
+        metadata, rows = (
+            AttentionMetadata(self._rows[slots, :longest], (positions + 1).int()),
+            self._rows[slots, positions].long(),
+        )
+        for layer, memory in zip(model.layers, model.memory, strict=True):
+            bound = layer if isinstance(layer, BoundLayer) else layer()
+            hidden = layerwise.run_layer(bound, hidden, calls, AttentionContext(metadata, memory, rows))
+        logits = layerwise.leave(model.exit, hidden[0])
+        chosen = model.sampler.choose(logits, self._tokens, slots, positions, self._uniform[slots, positions])
+        self._tokens[slots, positions + 1] = chosen
+        self._sound[slots] &= logits.amax(-1).isfinite()
+        positions += slots != self.slots

@@ -1,0 +1,73 @@
+"""What generation keeps from one candidate to the next: the cache's memory, and the decoding step with its graphs."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
+
+import torch
+
+from evomerge.engine.native.cuda_graphs import CudaGraphs
+from evomerge.engine.native.decode_runner import DecodeRunner
+from evomerge.engine.native.kv_cache import KVCache
+from evomerge.engine.native.sampler import Sampler
+from evomerge.engine.native.scheduler import Scheduler
+from evomerge.engine.native.weights import LiveWeights
+from evomerge.engine.requests import Completion, GenerateRequest
+from evomerge.engine.stop_checker import StopChecker
+from evomerge.merge.lazy import LazyModel
+
+
+class TextGenerator:
+    def __init__(self, weights: LiveWeights, stop_checker: StopChecker, use_graphs: bool = True) -> None:
+        self._weights, self._stop_checker, plan = weights, stop_checker, weights.weight_cache.plan
+        self._graphs = CudaGraphs(plan.device) if use_graphs and plan.device.type == "cuda" else None
+        self._cache_bytes = plan.cache
+        self._pool: torch.Tensor | None = None
+        self._decode_runner: DecodeRunner | None = None
+
+    def begin(self, model: LazyModel, requests: Sequence[GenerateRequest]) -> Callable[[], list[Completion | None]]:
+        """Queues the first prompts for the model that is loaded, and returns the function that does the rest."""
+        groups: dict[Sampler, list[int]] = {}
+        for index, request in enumerate(requests):
+            groups.setdefault(Sampler.of(self._stop_checker.generation_config, request.options), []).append(index)
+        jobs = (self._job(model, [requests[index] for index in group], sampler) for sampler, group in groups.items())
+        first = list(islice(jobs, 1))
+
+        def finish() -> list[Completion | None]:
+            completions: dict[int, Completion | None] = {}
+            for group, job in zip(groups.values(), chain(first, jobs), strict=True):
+                completions |= zip(group, job.finish(), strict=True)
+            first.clear()  # or it would keep this candidate's weights in memory beside the next one's
+            return [completions[index] for index in range(len(requests))]
+
+        return finish
+
+    def resize_cache(self, size: int) -> None:
+        """Sets the KV cache's size in bytes. A cache of another size is freed at once."""
+        if size != self._cache_bytes:
+            self._cache_bytes, self._pool = size, None
+
+    def release(self) -> None:
+        """Frees the KV cache, the decoding step's tables and its graphs."""
+        self._pool = None
+        self._drop_decode_runner()
+
+    def _drop_decode_runner(self) -> None:
+        self._decode_runner = None
+        if self._graphs:
+            self._graphs.clear()
+
+    def _job(self, model: LazyModel, requests: list[GenerateRequest], sampler: Sampler) -> Scheduler:
+        plan, layerwise = self._weights.weight_cache.plan, self._weights.layerwise
+        length = max(len(request.prompt) + request.max_tokens for request in requests)
+        # Whatever the plan says, the longest answer must fit, on however long a path.
+        least = (length + 1) * len(model.layers) * 2 * math.prod(layerwise.key_shape)
+        if self._pool is None or len(self._pool) < least:
+            self._pool = None  # first, so that the old and the new one need not fit together
+            size = max(least, self._cache_bytes // plan.dtype.itemsize)
+            self._pool = torch.empty(size, dtype=plan.dtype, device=plan.device)
+        if self._decode_runner is None or self._decode_runner.length <= length:
+            self._drop_decode_runner()
+            self._decode_runner = DecodeRunner(layerwise, plan.sequences, 1 << length.bit_length(), self._graphs)
+        cache = KVCache(self._pool, len(model.layers), layerwise.key_shape)
+        return Scheduler(self._weights, model, requests, sampler, cache, self._decode_runner, self._stop_checker)

@@ -1,0 +1,141 @@
+"""The gradient of a function of log-likelihoods, with respect to a merge's weights and hop scales.
+
+Each tensor's gradient is reduced to a few numbers and freed before the next layer's is computed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.native.attention import AttentionContext
+from evomerge.engine.native.layerwise_model import BoundLayer
+from evomerge.engine.native.scoring import ScoringPass, gather_logprobs, sort_requests
+from evomerge.engine.native.weights import OnDemandWeights
+from evomerge.engine.requests import Gradient, GradientObjective, LoglikelihoodRequest
+from evomerge.merge import kernels
+from evomerge.merge.devices import upload
+from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor
+
+
+class _Leaves:
+    """The tensors of one part of the model; the candidate's own blends take a gradient."""
+
+    def __init__(self, weights: OnDemandWeights, depth: int | None, lazy_tensors: LazyTensors) -> None:
+        self.depth, self._layerwise = depth, weights.layerwise
+        self.fetch: Callable[[LazyTensor], Tensor] = {lazy: weights.fetch(lazy) for _, lazy in lazy_tensors}.__getitem__
+        self.blends = {
+            role: t for role, t in lazy_tensors if isinstance(t, MergedTensor) and weights.weight_cache.is_computed(t)
+        }
+        self.tensors = {role: self.fetch(lazy).requires_grad_() for role, lazy in self.blends.items()}
+        self._converted_for: int | None = None
+
+    def bind(self, layer: LazyLayer) -> BoundLayer:
+        bound = self._layerwise.bind_layer(layer, self.fetch)._replace(scale=1.0)
+        if self.blends and self._layerwise.converts(layer):
+            # transformers' conversions pass no gradient on, so it is taken of their results and converted back.
+            self.tensors = {name: tensor.detach().requires_grad_() for name, tensor in bound.parameters.items()}
+            self._converted_for, bound = bound.module, bound._replace(parameters=self.tensors)
+        return bound
+
+    def by_role(self, grads: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        found = {name: grad for name, grad in zip(self.tensors, grads, strict=True) if grad is not None}
+        if self._converted_for is not None:
+            found = self._layerwise.unbind(self._converted_for, found)
+        return {role: grad for role, grad in found.items() if role in self.blends}
+
+
+class _Recorded(NamedTuple):
+    leaves: _Leaves
+    input: Tensor
+    scale: Tensor
+    output: Tensor
+
+
+class GradientRunner:
+    def __init__(self, weights: OnDemandWeights, compiled: bool) -> None:
+        self._weights = weights
+        self._reduce = kernels.Kernel(kernels.weight_gradient, compiled)
+
+    def __call__(
+        self, model: LazyModel, requests: Sequence[LoglikelihoodRequest], objective: GradientObjective, spare_bytes: int
+    ) -> Gradient:
+        """Layers are run a second time on the way back, unless `spare_bytes` can hold the whole forward pass."""
+        layerwise, plan = self._weights.layerwise, self._weights.weight_cache.plan
+        order = sort_requests(requests)
+        scoring = ScoringPass([requests[i] for i in order], 1 << 30, plan.logit_rows, plan.device)
+        (chunk,) = scoring.chunks
+        found: dict[TensorKey, Tensor] = {}
+
+        def record(depth: int, layer: LazyLayer, hidden: Tensor) -> _Recorded:
+            leaves, hidden = _Leaves(self._weights, depth, layer.lazy_tensors), hidden.detach().requires_grad_()
+            scale = torch.full((), layer.scale, device=plan.device, requires_grad=True)
+            scaled = (hidden.float() * scale).to(hidden.dtype)
+            output = layerwise.run_layer(
+                leaves.bind(layer), scaled, calls, AttentionContext(chunk.metadata, None, chunk.nodes)
+            )
+            return _Recorded(leaves, hidden, scale, output)
+
+        def back(leaves: _Leaves, output: Tensor, grad: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+            with _repeatable():
+                grads = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], grad, allow_unused=True)
+            by_role = leaves.by_role(grads[len(inputs) :])
+            with torch.no_grad():
+                jobs = [(leaves.blends[role], tensor_grad.contiguous()) for role, tensor_grad in by_role.items()]
+                for role, parts in zip(by_role, self._weights.weight_cache.run(self._reduce, jobs), strict=True):
+                    key = TensorKey(leaves.depth, role)
+                    found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
+            return grads[: len(inputs)]
+
+        with torch.enable_grad():
+            ends = _Leaves(self._weights, None, model.ends)
+            entered, calls = layerwise.enter(
+                layerwise.bind_entry(model.ends, ends.fetch), chunk.tokens, chunk.positions
+            )
+            keep = (model.size * entered.itemsize + 40 * entered.nbytes * len(model.layers)) < spare_bytes
+            hidden, tape = entered, list[_Recorded | Tensor]()
+            for depth, layer in enumerate(model.layers):
+                recorded = record(depth, layer, hidden)
+                tape.append(recorded if keep else hidden.detach())
+                hidden = recorded.output.detach()
+
+            exit_, hidden = layerwise.bind_exit(model.ends, ends.fetch), hidden.requires_grad_()
+            *earlier, last = scoring.lookups
+            parts = [
+                checkpoint(gather_logprobs, layerwise, exit_, hidden, lookup, use_reentrant=False) for lookup in earlier
+            ]
+            log_probabilities = torch.cat([*parts, gather_logprobs(layerwise, exit_, hidden, last)], 1)[0]
+            sums = np.zeros(len(requests))
+            sums[order] = scoring.sum_by_request(log_probabilities)
+            value, grads = objective(sums)
+            grad = upload(grads[order][scoring.owners].astype(np.float32), plan.device)
+            (grad,) = back(ends, log_probabilities, grad, hidden)
+
+            scales = []
+            for depth, layer in reversed(list(enumerate(model.layers))):
+                with self._weights.together():
+                    step = tape.pop()
+                    recorded = step if isinstance(step, _Recorded) else record(depth, layer, step)
+                    grad, scale_grad = back(recorded.leaves, recorded.output, grad, recorded.input, recorded.scale)
+                scales.append(scale_grad)
+            if entered.requires_grad:
+                back(ends, entered, grad)
+
+        by_tensor = {key: grads.cpu().double().numpy() for key, grads in found.items()}
+        return Gradient(value, by_tensor, torch.stack(scales[::-1]).cpu().double().numpy())
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """A GPU otherwise adds up the gradients of shared rows in any order."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(torch.cuda.is_initialized(), warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])

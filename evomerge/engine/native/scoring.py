@@ -1,0 +1,106 @@
+"""Log-likelihoods, with logits computed only where they are read."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evomerge.engine.memory_plan import MemoryPlan
+from evomerge.engine.native.layerwise_model import LayerwiseModel, Parameters
+from evomerge.engine.native.prefill import prefill
+from evomerge.engine.native.weights import OnDemandWeights
+from evomerge.engine.prefix_tree import PrefixTree, in_passes
+from evomerge.engine.requests import LoglikelihoodRequest
+from evomerge.merge.devices import Download, upload
+from evomerge.merge.lazy import LazyModel
+
+
+class LogitLookup(NamedTuple):
+    """Nodes whose logits are computed together, and the tokens to look up in them."""
+
+    nodes: Tensor
+    rows: Tensor
+    targets: Tensor
+
+
+class ScoringPass:
+    """Requests that share one tree, packed once for any number of candidates."""
+
+    def __init__(
+        self, requests: Sequence[LoglikelihoodRequest], chunk_tokens: int, logit_rows: int, device: torch.device
+    ) -> None:
+        """`requests` are sorted by all their tokens but the last."""
+        tree = PrefixTree([request.tokens[:-1] for request in requests])
+        self.size, self.chunks = tree.padded_size, tree.chunks(chunk_tokens, device)
+        nodes = np.concatenate([path[-request.scored :] for path, request in zip(tree.paths, requests, strict=True)])
+        targets = np.concatenate([request.tokens[-request.scored :] for request in requests])
+        owners = np.repeat(np.arange(len(requests)), [request.scored for request in requests])
+        order = np.argsort(nodes, kind="stable")
+        self.owners, targets = owners[order], targets[order]  # the request of each token read
+        distinct, rows = np.unique(nodes[order], return_inverse=True)
+        self.lookups = []
+        for first in range(0, len(distinct), logit_rows):
+            taken, part = (
+                slice(*np.searchsorted(rows, [first, first + logit_rows])),
+                distinct[first : first + logit_rows],
+            )
+            part = np.pad(part, (0, -len(part) % 8))  # few shapes, so few kernels to prepare
+            self.lookups.append(LogitLookup(*(upload(a, device) for a in (part, rows[taken] - first, targets[taken]))))
+
+    def sum_by_request(self, values: Tensor) -> np.ndarray:
+        return np.bincount(self.owners, values.detach().cpu().double().numpy())
+
+
+def gather_logprobs(layerwise: LayerwiseModel, exit_: Parameters, hidden: Tensor, lookup: LogitLookup) -> Tensor:
+    """For each token read: its log-probability, and 1 if another token is more likely."""
+    logits = layerwise.leave(exit_, hidden[0].index_select(0, lookup.nodes))
+    # As floats, a CPU finds the maximum several times quicker; of equal logits, the first is the greedy one.
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    chosen = log_probabilities.view(-1).index_select(0, lookup.rows * logits.shape[1] + lookup.targets)
+    return torch.stack([chosen, first_maximum(log_probabilities.detach())[lookup.rows] != lookup.targets])
+
+
+def first_maximum(scores: Tensor) -> Tensor:
+    return scores.argmax(-1) if scores.is_cuda else torch.from_numpy(scores.float().numpy().argmax(-1))
+
+
+def sort_requests(requests: Sequence[LoglikelihoodRequest]) -> list[int]:
+    """The indices of the requests that score any token, in the order that a pass takes them."""
+    return sorted((i for i, request in enumerate(requests) if request.scored), key=lambda i: requests[i].tokens[:-1])
+
+
+class Scorer:
+    def __init__(self, pieces: Sequence[Sequence[LoglikelihoodRequest]], plan: MemoryPlan) -> None:
+        """No pass holds requests of two pieces. Answers come in the order of the pieces."""
+        self._count, self._passes = 0, list[tuple[np.ndarray, ScoringPass]]()
+        for requests in pieces:
+            order = sort_requests(requests)
+            for part in in_passes([requests[i].tokens[:-1] for i in order], plan.pass_tokens):
+                scoring = ScoringPass(
+                    [requests[i] for i in order[part]], plan.chunk_tokens, plan.logit_rows, plan.device
+                )
+                self._passes.append((self._count + np.array(order[part]), scoring))
+            self._count += len(requests)
+        self.largest_pass = max((scoring.size for _, scoring in self._passes), default=0)
+
+    def launch(self, weights: OnDemandWeights, models: Sequence[LazyModel]) -> list[list[Download]]:
+        """Queues the work on the device, and returns what `collect` needs, by pass and model."""
+        return [list(map(Download, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
+
+    def collect(self, launched: list[list[Download]], model: int) -> tuple[np.ndarray, np.ndarray]:
+        sums, misses = np.zeros(self._count), np.zeros(self._count)
+        for (indices, scoring), results in zip(self._passes, launched, strict=True):
+            sums[indices], misses[indices] = map(scoring.sum_by_request, results[model].result())
+        return sums, misses == 0
+
+    @staticmethod
+    def _launch_pass(weights: OnDemandWeights, models: Sequence[LazyModel], scoring: ScoringPass) -> Iterator[Tensor]:
+        states = prefill(weights, models, scoring.chunks)
+        with weights.together():
+            for model, chunks in zip(models, states, strict=True):
+                exit_, hidden = weights.exit(model.ends), torch.cat(chunks, 1)
+                yield torch.cat(
+                    [gather_logprobs(weights.layerwise, exit_, hidden, lookup) for lookup in scoring.lookups], 1
+                )

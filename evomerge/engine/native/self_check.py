@@ -1,0 +1,90 @@
+"""The start-up check: does the fast path give the stock forward's answers for this architecture?"""
+
+import gc
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from evomerge.checkpoint.architecture import WINDOW_KEYS, restacked
+from evomerge.engine import hf_backend
+from evomerge.engine.memory_plan import MemoryPlan
+from evomerge.engine.native.generation import TextGenerator
+from evomerge.engine.native.layerwise_model import LayerwiseModel
+from evomerge.engine.native.scoring import Scorer
+from evomerge.engine.native.weights import LiveWeights
+from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.engine.stop_checker import StopChecker
+from evomerge.engine.weight_cache import WeightCache
+from evomerge.errors import InputError, first_line
+from evomerge.merge.lazy import LazyLayer, LazyModel
+from evomerge.merge.sources import Sources
+
+TOLERANCE = 2e-3  # in a token's log-probability, in float32
+_WINDOW, _LENGTH, _STEPS = 5, 12, 6
+
+
+def compare_with_transformers(
+    sources: Sources, plan: MemoryPlan, stop_checker: StopChecker, use_graphs: bool = True
+) -> str | None:
+    """Compares the two in float32, and says how they differ. What does not fit the GPU is compared on the CPU."""
+    model = layers_of_each_kind(sources)
+    plan = replace(plan, live=model.size * torch.float32.itemsize)
+    if plan.device.type == "cuda" and 2 * plan.live + plan.working <= plan.total:  # transformers may copy it to load it
+        with suppress(torch.OutOfMemoryError):
+            return _compare(sources, model, plan, stop_checker, use_graphs)
+        gc.collect()
+    return _compare(sources, model, replace(plan, device=torch.device("cpu")), stop_checker, use_graphs)
+
+
+def layers_of_each_kind(sources: Sources) -> LazyModel:
+    """Returns a short model of real weights: the first two layers, and the first of every other kind."""
+    whole = sources.models[sources.like]
+    kinds: dict[object, LazyLayer] = {layer.origin: layer for layer in whole.layers[:2]}
+    for layer in whole.layers:
+        if all(layer.traits != chosen.traits for chosen in kinds.values()):
+            kinds[layer.traits] = layer
+    return LazyModel(whole.ends, tuple(kinds.values()))
+
+
+def _compare(
+    sources: Sources, model: LazyModel, plan: MemoryPlan, stop_checker: StopChecker, use_graphs: bool
+) -> str | None:
+    model = model._replace(layers=tuple(layer._replace(origin=index) for index, layer in enumerate(model.layers)))
+    config = restacked(sources.config, [layer.traits for layer in model.layers])
+    config |= {key: _WINDOW for key in WINDOW_KEYS if config.get(key)}
+
+    weight_cache = WeightCache(
+        replace(plan, dtype=torch.float32, resident=0, sources=0, host=0, cache=0, sequences=2), sources.dtype
+    )
+    naming = sources.template.naming
+    # Branching sequences, longer than the window: any mixing between neighbours in the pack shows.
+    rng = np.random.default_rng(0)
+    stem, *branches = rng.integers(min(sources.config.get("vocab_size", 256), 256), size=(4, _LENGTH)).tolist()
+    requests = [LoglikelihoodRequest((*stem[:3], *branch[:end]), 1) for branch in branches for end in range(1, _LENGTH)]
+    tensors = {naming.name(key): weight_cache.tensor(lazy) for key, lazy in model.items()}
+    # Long enough for a GPU to capture its decoding step, and to replay it.
+    prompts = [GenerateRequest((*stem[:3], *branches[0][:2]), _STEPS, (), (("do_sample", False),))] * bool(plan.cache)
+    stop_checker = StopChecker(stop_checker.tokenizer, {})
+    try:
+        reference = hf_backend.load_hf_model(config, tensors, torch.float32, device_map=plan.device)
+        expected, _ = hf_backend.score(reference, requests, 1024)
+        expected_texts = hf_backend.generate(reference, prompts, stop_checker, 1024)
+        del tensors, reference
+        # The Triton kernel has a trial of its own, in the dtype that it will run in.
+        weights = LiveWeights(
+            LayerwiseModel(config, naming, plan.device, torch.float32, may_use_kernel=False), weight_cache
+        )
+        weights.load(model)
+        scorer = Scorer([requests], plan)
+        found, _ = scorer.collect(scorer.launch(weights, [model]), 0)
+        if TextGenerator(weights, stop_checker, use_graphs).begin(model, prompts)() != expected_texts:
+            return "it does not generate the stock model's text"
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # an unfamiliar architecture can fail in any way
+        return f"{type(error).__name__}: {first_line(error)}"
+    if np.allclose(found, expected, rtol=0, atol=TOLERANCE, equal_nan=True):
+        return None
+    return f"its log-probabilities are up to {np.abs(found - expected).max():.2g} from the stock forward's"

@@ -1,0 +1,124 @@
+"""One whole candidate on the device, in buffers that keep their addresses from one candidate to the next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.native.layerwise_model import BoundLayer, LayerwiseModel, Parameters
+from evomerge.engine.weight_cache import WeightCache
+from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor, numel
+
+
+class OnDemandWeights:
+    """Binds each part of a model at the moment that it is needed."""
+
+    def __init__(self, layerwise: LayerwiseModel, weight_cache: WeightCache) -> None:
+        self.layerwise, self.weight_cache = layerwise, weight_cache
+
+    def fetch(self, lazy: LazyTensor) -> Tensor:
+        return self.weight_cache.tensor(lazy)
+
+    def entry(self, ends: LazyTensors) -> Parameters:
+        return self.layerwise.bind_entry(ends, self.fetch)
+
+    def layer(self, layer: LazyLayer) -> BoundLayer:
+        return self.layerwise.bind_layer(layer, self.fetch)
+
+    def exit(self, ends: LazyTensors) -> Parameters:
+        return self.layerwise.bind_exit(ends, self.fetch)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        with self.weight_cache.holding():
+            yield
+
+
+class _Buffer(NamedTuple):
+    lazy: LazyTensor
+    tensor: Tensor
+
+
+class LiveWeights(OnDemandWeights):
+    """Holds the last model that was loaded, or as many of its layers as fit. The others are fetched when used."""
+
+    def __init__(self, layerwise: LayerwiseModel, weight_cache: WeightCache) -> None:
+        super().__init__(layerwise, weight_cache)
+        self._buffers: dict[TensorKey, _Buffer] = {}
+        self._tensors: dict[LazyTensor, Tensor] = {}
+        self._layers: dict[LazyLayer, BoundLayer] = {}
+        self._left_out: set[LazyTensors] = set()
+
+    def load(self, model: LazyModel, spare_bytes: int = 0) -> None:
+        """Merges or fetches the model's tensors. It may use `spare_bytes` beyond the plan's live model."""
+        self._tensors, self._layers, weight_cache = {}, {}, self.weight_cache
+        converts = any(self.layerwise.converts(layer) for layer in (model.layers[0], model.layers[-1]))
+        self._left_out = self._layers_that_do_not_fit(model, weight_cache.plan.live + spare_bytes, converts)
+        # Binding copies the tensors of a layer that it converts.
+        held = {None, *(index for index, layer in enumerate(model.layers) if self.holds(layer) and not converts)}
+        lazy_tensors = {key: lazy for key, lazy in model.items() if key.layer in held}
+        buffered = weight_cache.dtype == weight_cache.plan.dtype
+        blends = {
+            key: t
+            for key, t in lazy_tensors.items()
+            if buffered and isinstance(t, MergedTensor) and weight_cache.is_computed(t)
+        }
+        self._buffers = {
+            k: old for k, old in self._buffers.items() if k in blends and old.lazy.shape == blends[k].shape
+        }
+        stale = []
+        for key, lazy in blends.items():
+            old = self._buffers.pop(key, None)
+            if lazy in self._tensors:  # a path runs this layer twice
+                continue
+            tensor = (
+                old.tensor if old else torch.empty(lazy.shape, dtype=weight_cache.dtype, device=weight_cache.device)
+            )
+            if old is None or old.lazy != lazy:
+                stale.append((lazy, tensor))
+            self._buffers[key], self._tensors[lazy] = _Buffer(lazy, tensor), tensor
+        weight_cache.blend_into(stale)
+        for other in (lazy for key, lazy in lazy_tensors.items() if key not in blends):
+            self._tensors[other] = self.fetch(other)
+
+    def holds(self, layer: LazyLayer) -> bool:
+        """Whether the layer's tensors stay at their addresses until the next model is loaded."""
+        return not self._left_out or layer.lazy_tensors not in self._left_out
+
+    def release(self) -> None:
+        self._buffers, self._tensors, self._layers, self._left_out = {}, {}, {}, set()
+        self.weight_cache.lend(0)
+
+    def fetch(self, lazy: LazyTensor) -> Tensor:
+        return self._tensors[lazy] if lazy in self._tensors else self.weight_cache.tensor(lazy)
+
+    def layer(self, layer: LazyLayer) -> BoundLayer:
+        if not self.holds(layer):
+            return super().layer(layer)
+        if (unscaled := layer._replace(scale=1.0)) not in self._layers:
+            self._layers[unscaled] = super().layer(unscaled)
+        return self._layers[unscaled]._replace(scale=layer.scale)
+
+    def _layers_that_do_not_fit(self, model: LazyModel, room: int, converts: bool) -> set[LazyTensors]:
+        """A path through several models may need more than `room`. It then borrows from the resident tensors."""
+        weight_cache, itemsize = self.weight_cache, self.weight_cache.plan.dtype.itemsize
+        weight_cache.lend(0)
+        if model.size * itemsize <= room:
+            return set()
+        seen: set[LazyTensor] = set()
+        costs: dict[LazyTensors, int] = {}
+        for part in dict.fromkeys((model.ends, *(layer.lazy_tensors for layer in model.layers))):
+            copied = {lazy for _, lazy in part if converts or not (lazy in seen or weight_cache.is_ready(lazy))}
+            costs[part] = sum(map(numel, copied)) * itemsize
+            seen.update(lazy for _, lazy in part)
+        room += weight_cache.lend(max(0, sum(costs.values()) - room), seen) - costs.pop(model.ends)
+        left_out = set()
+        for part, cost in costs.items():
+            if cost > max(0, room):
+                left_out.add(part)
+            else:
+                room -= cost
+        return left_out

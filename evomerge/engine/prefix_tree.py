@@ -1,0 +1,102 @@
+"""Sequences as a prefix tree, so that each distinct prefix is computed once.
+
+Nodes are numbered depth first. A node therefore sees node k exactly when k <= node < ends[k], and a block of
+consecutive nodes sees only itself and the ancestors of its first node.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evomerge.engine.requests import Tokens
+from evomerge.merge.devices import upload
+
+BLOCK = 64
+KEY_STEP = 16  # lists of keys are padded to this, because a CPU prepares a kernel for each length
+
+
+@dataclass
+class AttentionMetadata:
+    """What some blocks of queries may see: for each, the first `counts` rows of keys listed in `rows`.
+
+    Without `ends`, a block is one token being decoded, and it sees all of its rows.
+    """
+
+    rows: Tensor
+    counts: Tensor
+    first: int = 0  # the node of the first query
+    ends: Tensor | None = None
+    positions: Tensor | None = None
+    gathered: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # by window, kept between layers
+
+
+@dataclass
+class Chunk:
+    """Nodes that go through a layer together."""
+
+    nodes: slice
+    tokens: Tensor
+    positions: Tensor
+    metadata: AttentionMetadata
+
+
+class PrefixTree:
+    def __init__(self, sequences: Sequence[Tokens], known: int = 0) -> None:
+        """`sequences` are sorted. The first `known` tokens of the first one have been computed before."""
+        shared = shared_lengths(sequences)
+        self.known = known
+        self.size = sum(map(len, sequences)) - sum(shared)
+        self.padded_size = self.size + (known - self.size) % BLOCK
+        self._tokens = np.zeros(self.padded_size, np.int64)
+        self._positions = np.zeros(self.padded_size, np.int64)
+        self._ends = np.arange(1, self.padded_size + 1, dtype=np.int32)
+        self.paths: list[np.ndarray] = []  # each sequence's nodes
+        path, used = np.zeros(0, np.int64), 0
+        for sequence, common in zip(sequences, shared, strict=True):
+            self._ends[path[common:]] = used
+            new = np.arange(used, used + len(sequence) - common)
+            self._tokens[new], self._positions[new] = sequence[common:], np.arange(common, len(sequence))
+            path, used = np.concatenate([path[:common], new]), used + len(new)
+            self.paths.append(path)
+        self._ends[path] = used
+
+    def chunks(self, most_tokens: int, device: torch.device) -> list[Chunk]:
+        starts = np.arange(self.known, self.padded_size, BLOCK)
+        if not len(starts):
+            return []
+        tokens, positions, ends = (upload(array, device) for array in (self._tokens, self._positions, self._ends))
+        chunks = []
+        for blocks in np.array_split(starts, -(-len(starts) // max(1, most_tokens // BLOCK))):
+            seen = [np.append(np.flatnonzero(self._ends[:start] > start), start + np.arange(BLOCK)) for start in blocks]
+            counts = np.array([len(rows) for rows in seen], np.int32)
+            rows = np.zeros((len(blocks), counts.max() + -counts.max() % KEY_STEP), np.int32)
+            rows[np.arange(rows.shape[1]) < counts[:, None]] = np.concatenate(seen)
+            nodes = slice(int(blocks[0]), int(blocks[-1]) + BLOCK)
+            metadata = AttentionMetadata(upload(rows, device), upload(counts, device), nodes.start, ends, positions)
+            chunks.append(Chunk(nodes, tokens[nodes].clone(), positions[nodes].clone(), metadata))
+        return chunks
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
+
+
+def shared_lengths(sequences: Sequence[Tokens]) -> list[int]:
+    return [shared_length(before, sequence) for before, sequence in zip([(), *sequences], sequences, strict=False)]
+
+
+def in_passes(sequences: Sequence[Tokens], most_tokens: int) -> Iterator[slice]:
+    """Cuts sorted sequences into runs whose trees have at most so many nodes, or just one sequence."""
+    start = size = 0
+    for index, common in enumerate(shared_lengths(sequences)):
+        size += len(sequences[index]) - common
+        if size > most_tokens and index > start:
+            yield slice(start, index)
+            start, size = index, len(sequences[index])
+    if sequences:
+        yield slice(start, len(sequences))

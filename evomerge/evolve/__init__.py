@@ -1,1 +1,0 @@
-"""Spaces, optimisers, stages, the verdict and the run folder."""

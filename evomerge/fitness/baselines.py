@@ -1,0 +1,104 @@
+"""Each source as it was published, so that the merge gets no unfair lead over it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from evomerge.checkpoint.alignment import end_tokens
+from evomerge.checkpoint.architecture import hf_config
+from evomerge.checkpoint.compatibility import config_conflicts
+from evomerge.checkpoint.source import Source
+from evomerge.engine.native.sampler import WITHOUT_EFFECT
+from evomerge.errors import InputError
+from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.fitness.task import Task
+from evomerge.fitness.tokenization import RequestTokenizer
+from evomerge.merge.lazy import LazyModel
+from evomerge.merge.sources import Sources
+
+log = logging.getLogger(__name__)
+
+_WORTH_A_WARNING = 0.2
+_ADVICE = "raise it with `generation: {max_gen_toks: N}`"
+
+
+class Baseline(NamedTuple):
+    """A source as it was published."""
+
+    model: LazyModel
+    tokenizer: RequestTokenizer | None  # its own, if that is not the result's
+
+
+def evaluate_baselines(
+    evaluator: Evaluator, baselines: Mapping[str, Baseline], batches: Sequence[DocumentBatch]
+) -> dict[str, Evaluation]:
+    """Returns each baseline's scores. Those that share a tokenizer are evaluated together."""
+    found: dict[str, Evaluation] = {}
+    for tokenizer in dict.fromkeys(each.tokenizer for each in baselines.values()):
+        names = [name for name, each in baselines.items() if each.tokenizer is tokenizer]
+        found |= zip(
+            names, evaluator.evaluate([baselines[name].model for name in names], batches, tokenizer), strict=True
+        )
+    for result in (result for evaluation in found.values() for result in evaluation.tasks):
+        if not result.has_values:
+            raise InputError(f"{result.batch.task.name} reports no {result.batch.task.metric} for any document")
+    return {name: found[name] for name in baselines}
+
+
+def make_baseline(
+    sources: Sources, name: str, result: RequestTokenizer, tasks: Sequence[Task], now: datetime
+) -> Baseline:
+    """Returns a source with its own tokenizer, chat template and configs, wherever they differ from the result's."""
+    source, template = sources.originals[name], sources.template
+    if any(task.has_images for task in tasks):  # a text model sees only through the result's tower
+        return Baseline(sources.models[name], None)
+    own = result.tokenizer if source.aux_files == template.aux_files else source.tokenizer()
+    own.chat_template = own.chat_template or result.tokenizer.chat_template
+    ours, theirs = _generation_settings(source, own), _generation_settings(template, result.tokenizer)
+    generates = any(task.documents[0].lm_task.output_type == "generate_until" for task in tasks)
+    defaults = {key: ours.get(key) for key in ours | theirs if generates and ours.get(key) != theirs.get(key)}
+    request_tokenizer = RequestTokenizer(own, hf_config(source.config), now, defaults)
+
+    has_same_rows = source.config.get("vocab_size") == template.config.get("vocab_size")
+    if config_conflicts(source, template) or not has_same_rows or own.get_vocab() != result.tokenizer.get_vocab():
+        return Baseline(sources.original(name), request_tokenizer)
+    chats = any(task.settings.uses_chat for task in tasks)
+    is_alike = not defaults and _behaviour(request_tokenizer, chats) == _behaviour(result, chats)
+    return Baseline(sources.models[name], None if is_alike else request_tokenizer)
+
+
+def _generation_settings(source: Source, tokenizer: Any) -> dict[str, Any]:
+    settings = {key: value for key, value in source.generation_config.items() if key not in WITHOUT_EFFECT}
+    return settings | {"eos_token_id": sorted(end_tokens(source.generation_config, tokenizer))}
+
+
+def _behaviour(request_tokenizer: RequestTokenizer, chats: bool) -> tuple[Any, ...]:
+    """All that decides which tokens a text becomes. A tokenizer that cannot describe itself equals only itself."""
+    tokenizer = request_tokenizer.tokenizer
+    rules = tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else id(tokenizer)
+    chat = (tokenizer.chat_template, tokenizer.special_tokens_map) if chats else None
+    return rules, tokenizer.bos_token_id, tokenizer.eos_token_id, request_tokenizer.max_length, chat
+
+
+def check_cut_off(task: Task, baselines: Sequence[Evaluation]) -> None:
+    """An answer that is cut off is still graded, but one that never left its thinking is no answer."""
+    shares = [result.cut_off[task.name] for result in baselines if task.name in result.cut_off]
+    settings = task.settings
+    # The limit for a one-line answer from a user's file is already beyond the longest right one.
+    is_ample = settings.data is not None and settings.is_one_line and not (settings.think_end or settings.generation)
+    if is_ample or not shares or min(shares) < _WORTH_A_WARNING:
+        return
+    written = [each for result in baselines for each in result.of(task).written if each]
+    end = settings.think_end
+    if end and task.guides_search and all(each.cut_off and end not in each.text for each in written):
+        raise InputError(
+            f"on {task.name}, every answer of every source reached the token limit before '{end}'; {_ADVICE}"
+        )
+    log.warning(
+        "On %s, %.0f%% or more of each source's answers reach the token limit; %s.",
+        task.name,
+        100 * min(shares),
+        _ADVICE,
+    )

@@ -1,0 +1,110 @@
+"""Taking a prompt, an answer or choices out of a user's row."""
+
+import json
+import unicodedata
+from collections.abc import Collection
+from typing import Any
+
+import jinja2
+import jinja2.meta
+import jinja2.nodes
+import xxhash
+from jinja2.sandbox import SandboxedEnvironment
+
+from evomerge.errors import InputError, error_context
+
+
+def as_text(value: Any) -> str:
+    """A cell as it would stand in a CSV file, so that every format gives the same documents."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=_by_content)
+
+
+def _by_content(value: Any) -> str:
+    """An image's own text holds its address in memory."""
+    return xxhash.xxh3_128_hexdigest(value.tobytes()) if hasattr(value, "tobytes") else str(value)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, jinja2.Undefined):
+        return str(value)  # which raises, and names it
+    if callable(value):
+        raise InputError(f"'{getattr(value, '__name__', value)}' is a function, and not a column")
+    return as_text(value)
+
+
+class _Templates(SandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """In {{row.items}}, a column of that name comes before the dictionary's method."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+_TEMPLATES = _Templates(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_shown)
+_RESERVED = {*_TEMPLATES.globals, "self"}  # by Jinja, unless a column has that name
+_RENAMED = "column_"
+
+
+class ColumnTemplate:
+    """A column's name, or a template in which {{name}} or {{row["any name"]}} stands for a cell."""
+
+    def __init__(self, key: str, given: str, columns: Collection[str]) -> None:
+        self._key, self._given = key, given
+        self._template: jinja2.Template | None = None
+        names, self._by_subscript = {given: given}, list[str]()
+        if "{{" in given or "{%" in given:
+            with error_context(f"{key} is not a valid template", jinja2.TemplateError):
+                names = self._compile(_TEMPLATES.parse(given), {column.casefold() for column in columns})
+        self._columns = {variable: _column(key, names[variable], columns) for variable in sorted(names)}
+
+    def _compile(self, tree: jinja2.nodes.Template, columns: set[str]) -> dict[str, str]:
+        """Returns the name of the column that each of the template's variables stands for."""
+        lookups = [
+            node
+            for node in tree.find_all((jinja2.nodes.Getitem, jinja2.nodes.Getattr))
+            if getattr(node.node, "name", None) == "row"  # type: ignore[attr-defined]
+        ]
+        self._by_subscript = [getattr(node, "attr", None) or getattr(node.arg, "value", "") for node in lookups]  # type: ignore[attr-defined]
+        reserved = _RESERVED & columns | {"self"} | (set() if lookups else {"row"} & columns)
+        renamed = {}
+        for node in tree.find_all(jinja2.nodes.Name):
+            if node.name in reserved:
+                renamed[_RENAMED + node.name], node.name = node.name, _RENAMED + node.name
+        self._template = _TEMPLATES.from_string(tree)
+        return {name: renamed.get(name, name) for name in jinja2.meta.find_undeclared_variables(tree) - {"row"}}
+
+    def inputs(self, cells: dict[str, Any]) -> list[str]:
+        """Returns the cells that go into the value."""
+        return [as_text(cells.get(column)) for column in (*self._columns.values(), *self._by_subscript)]
+
+    def value(self, cells: dict[str, Any]) -> Any:
+        named = {name: cells.get(column) for name, column in self._columns.items()}
+        if self._template is None:
+            return named[self._given]
+        with error_context(self._key, Exception):
+            return self._template.render({"row": cells} | named)
+
+    def text(self, cells: dict[str, Any]) -> str:
+        text = unicodedata.normalize("NFC", as_text(self.value(cells)))  # macOS stores accents apart
+        if not text.strip() or ((inputs := self.inputs(cells)) and not any(map(str.strip, inputs))):
+            raise InputError(f"its {self._key} ({self._given}) is empty")
+        return text
+
+    def items(self, cells: dict[str, Any]) -> list[Any]:
+        """A list, which in a CSV file is written as JSON."""
+        value = self.value(cells)
+        with error_context(f"its {self._key} ({self._given}) is not a list in JSON", ValueError):
+            value = json.loads(value) if isinstance(value, str) and value else value
+        if not isinstance(value, list):
+            raise InputError(f"its {self._key} ({self._given}) is not a list")
+        return value
+
+
+def _column(key: str, name: str, columns: Collection[str]) -> str:
+    """Capitals matter only where two columns differ in nothing else."""
+    alike = [name] if name in columns else [column for column in columns if column.casefold() == name.casefold()]
+    if len(alike) != 1:
+        raise InputError(f"{key} needs a column '{name}', but the columns are {list(columns)}")
+    return alike[0]

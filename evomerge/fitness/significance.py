@@ -1,0 +1,131 @@
+"""Confidence intervals for any metric, by a jackknife that leaves out whole families of documents."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
+from evomerge.fitness.results import Evaluation, TaskResult
+from evomerge.fitness.task import Task
+
+LEAST_FAMILIES = 6  # with fewer, even a clean sweep happens by chance more than once in twenty
+_MOST_BLOCKS, _MOST_SLOW_BLOCKS = 200, 50
+_POWER = 0.8
+
+Scale = Callable[[float], float]
+
+
+class Estimate(NamedTuple):
+    """A value with its standard error, which is infinite where there is too little to judge by."""
+
+    mean: float
+    error: float
+    degrees_of_freedom: float = math.inf
+
+    def interval(self, comparisons: int = 1) -> tuple[float, float]:
+        """Returns the 95% interval, widened so that it holds for this many comparisons at once."""
+        margin = _quantile(self.degrees_of_freedom, 1 - 0.025 / comparisons) * self.error
+        return round(self.mean - margin, 12), round(self.mean + margin, 12)
+
+
+class Jackknife:
+    """Estimates weighted sums of the tasks' scores, or of two models' differences, on one set of documents.
+
+    Families are dealt into at most 200 blocks, so that the time is linear in the number of documents.
+    """
+
+    def __init__(self, result: Evaluation) -> None:
+        # Metrics such as BLEU work through all the text again for each block.
+        is_slow = any(
+            isinstance(each.values[0], tuple) and isinstance(each.values[0][-1], str) for each in result.tasks
+        )
+        families = dict.fromkeys(
+            document.family for task_result in result.tasks for document in task_result.batch.documents
+        )
+        self._count = min(len(families), _MOST_SLOW_BLOCKS if is_slow else _MOST_BLOCKS)
+        self._block_of = {family: number % self._count for number, family in enumerate(families)}
+        self._known: dict[int, tuple[TaskResult, dict[int, float]]] = {}
+
+    def estimate(self, scales: Mapping[Task, Scale], result: Evaluation, less: Evaluation | None = None) -> Estimate:
+        """Returns the sum of each task's scaled score, less that of another result on the same documents."""
+        if result is less:
+            return Estimate(0.0, 0.0)
+        signed = [(1, result)] if less is None else [(1, result), (-1, less)]
+        mean, total, unseen, parts, used = 0.0, np.zeros(self._count), 0.0, [], set[int]()
+        for task, scale in scales.items():
+            task_result = [(sign, each.of(task)) for sign, each in signed]
+            mean += sum(sign * scale(each.score) for sign, each in task_result)
+            without = [(sign, each.score, self._scores_without_each_block(each)) for sign, each in task_result]
+            blocks = sorted({block for *_, scores in without for block in scores})
+            values = np.array([sum(s * scale(scores.get(b, whole)) for s, whole, scores in without) for b in blocks])
+            if len(blocks) < 2 or not np.isfinite(values).all():
+                parts.append((math.inf, 1))
+                continue
+            deviations = (values - values.mean()) * math.sqrt(1 - 1 / len(blocks))
+            total[blocks] += deviations
+            # A small sample may lack the rare cases: allow for one more like its most extreme, and two at the bounds.
+            step = _weight_of_one_document([each for _, each in task_result])
+            allowance = (deviations**2).max() + 2 * (
+                scale(task_result[0][1].score + step) - scale(task_result[0][1].score)
+            ) ** 2
+            unseen += allowance
+            parts.append(((deviations**2).sum() + allowance, len(blocks) - 1))
+            used.update(blocks)
+        if len(used) < LEAST_FAMILIES or not all(math.isfinite(variance) for variance, _ in parts):
+            return Estimate(mean, math.inf)
+        return Estimate(mean, math.sqrt((total**2).sum() + unseen), min(_welch(parts), len(used) - 1))
+
+    def _scores_without_each_block(self, task_result: TaskResult) -> dict[int, float]:
+        if id(task_result) not in self._known:
+            task, documents, *_ = task_result.batch
+            blocks = np.array([self._block_of[document.family] for document in documents])
+            marked = blocks[[value is not NOT_APPLICABLE for value in task_result.values]]
+            scores = task.scores_of_parts(documents, task_result.values, (blocks != each for each in np.unique(marked)))
+            self._known[id(task_result)] = task_result, dict(zip(np.unique(marked).tolist(), scores, strict=True))
+        return self._known[id(task_result)][1]
+
+
+def can_judge(tasks: Sequence[Task]) -> bool:
+    """Returns whether the holdout has enough independent documents for an interval of the tasks' mean."""
+    families = [{document.family for document in task.holdout} for task in tasks]
+    return min(map(len, families)) >= 2 and len(set().union(*families)) >= LEAST_FAMILIES
+
+
+def detectable_gain(tasks: Sequence[Task]) -> float:
+    """Returns the least gain in the tasks' mean that their holdout shows four times in five.
+
+    It is in standard deviations of the difference on one document.
+    """
+    weights = np.array([task.settings.weight for task in tasks]) if len(tasks) > 1 else np.ones(1)
+    families = np.array([len({document.family for document in task.holdout}) for task in tasks])
+    variances = (weights / weights.sum()) ** 2 / families
+    freedom = _welch(list(zip(variances, families - 1, strict=True)))
+    return (_quantile(freedom, 0.975) + _quantile(freedom, _POWER)) * math.sqrt(variances.sum())
+
+
+def is_share(task_result: TaskResult) -> bool:
+    """Returns whether every document's value lies between 0 and 1, as under an accuracy."""
+    values = (value for value in task_result.values if value is not NOT_APPLICABLE)
+    return all(isinstance(value, int | float | np.number | np.bool_) and 0 <= value <= 1 for value in values)
+
+
+def _weight_of_one_document(task_result: Sequence[TaskResult]) -> float:
+    """How far one document can move a score between 0 and 1. Other metrics have no bounds to go by."""
+    if not all(map(is_share, task_result)):
+        return 0.0
+    values = [value for each in task_result for value in each.values if value is not NOT_APPLICABLE]
+    return (float(max(values)) - float(min(values)) or 1.0) * len(task_result) / len(values)
+
+
+def _welch(parts: Sequence[tuple[float, int]]) -> float:
+    """The degrees of freedom of a sum of variances, each with its own."""
+    spread = sum(variance**2 / freedom for variance, freedom in parts)
+    return sum(variance for variance, _ in parts) ** 2 / spread if spread else math.inf
+
+
+def _quantile(degrees_of_freedom: float, share: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(min(degrees_of_freedom, 1e9), share))

@@ -1,0 +1,90 @@
+"""A merge as a graph of named models: the sources, and the stages that are made from them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from evomerge.checkpoint.architecture import check_movable, is_before_the_layers
+from evomerge.checkpoint.compatibility import check_same_depth
+from evomerge.checkpoint.loading import open_sources
+from evomerge.errors import InputError, error_context
+from evomerge.merge.blending import resolve_blend
+from evomerge.merge.lazy import LazyLayer, LazyModel
+from evomerge.merge.saved import FORMAT, Blend, LayerPath, SavedMerge, SavedStage, stages_with_a_path
+from evomerge.merge.sources import Sources
+
+
+@dataclass(frozen=True)
+class MergeGraph:
+    """Turns the stages of a merge into lazy models. Adding a stage gives a new graph."""
+
+    sources: Sources
+    stages: tuple[SavedStage, ...]
+    models: Mapping[str, LazyModel]  # by the name of a source or a stage
+
+    @classmethod
+    def of(cls, sources: Sources, stages: Iterable[SavedStage] = ()) -> "MergeGraph":
+        """Returns the graph of these stages, each of which may use the sources and the stages before it."""
+        graph = cls(sources, (), sources.models)
+        for stage in stages:
+            with error_context(f"stage '{stage.name}'"):
+                graph = graph.with_stage(stage)
+        return graph
+
+    @classmethod
+    def of_saved(cls, merge: SavedMerge) -> "MergeGraph":
+        """Opens the sources of a saved merge, and returns its graph."""
+        return cls.of(Sources(open_sources(merge.sources), merge.output, merge.base), merge.stages)
+
+    @property
+    def result(self) -> LazyModel:
+        """The model of the last stage, as it would be written."""
+        return self.sources.folded(self.models[self.stages[-1].name])
+
+    @property
+    def unchanged_source(self) -> str | None:
+        """The source whose weights the result has, if it is no merge at all."""
+        result = self.result
+        return next((name for name, model in self.sources.models.items() if model == result), None)
+
+    def with_stage(self, stage: SavedStage) -> "MergeGraph":
+        """Returns this graph with one more stage."""
+        return MergeGraph(self.sources, (*self.stages, stage), {**self.models, stage.name: self.resolve(stage)})
+
+    def to_saved(self, *further: SavedStage) -> SavedMerge:
+        """Returns what `merge.yaml` holds for this graph and any further stages."""
+        sources, stages = self.sources, (*self.stages, *further)
+        return SavedMerge(
+            format=FORMAT, sources=sources.locations, base=sources.base, stages=stages, output=sources.output
+        )
+
+    def resolve(self, stage: SavedStage) -> LazyModel:
+        """Returns the model that a stage describes. Its hop scales are not yet folded into its weights."""
+        if isinstance(stage, Blend):
+            return self._blend(stage)
+        return self._path(stage) if isinstance(stage, LayerPath) else self.models[stage.model]
+
+    def as_written(self, stage: SavedStage) -> LazyModel:
+        """Returns the model of a stage with exactly the tensors that would be written."""
+        return self.sources.folded(self.resolve(stage))
+
+    def first_with_a_path(self, names: Iterable[str]) -> str | None:
+        """Returns the first of these that has a searched path. A blend of them keeps that path and its scales."""
+        with_a_path = stages_with_a_path(self.stages)
+        return next((name for name in names if name in with_a_path), None)
+
+    def _path(self, path: LayerPath) -> LazyModel:
+        check_movable(self.sources.config)
+        layers: list[LazyLayer] = []
+        for hop in path.path:
+            if hop.layer >= len(self.models[hop.model].layers):
+                raise InputError(f"'{hop.model}' has no layer {hop.layer}")
+            layers.append(self.models[hop.model].layers[hop.layer]._replace(scale=hop.scale))
+        pairs = zip(self.models[path.ends].ends, self.models[path.exit or path.ends].ends, strict=True)
+        ends = tuple(first if is_before_the_layers(first[0]) else last for first, last in pairs)
+        return LazyModel(ends, tuple(layers))
+
+    def _blend(self, blend: Blend) -> LazyModel:
+        with_a_path = self.first_with_a_path(blend.models)
+        if with_a_path is None and blend.layers is None:
+            check_same_depth({name: len(self.models[name].layers) for name in blend.inputs})
+        return resolve_blend(blend, self.models, with_a_path)

@@ -1,0 +1,223 @@
+"""A merge as `merge.yaml` holds it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
+
+from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, ValidationError, model_validator
+
+from evomerge.checkpoint.location import Location
+from evomerge.checkpoint.output import Output
+from evomerge.config.settings import Invalid, Settings
+from evomerge.config.validation import Validation
+from evomerge.config.yaml_file import ROOM_FOR_A_MERGE, read_yaml, to_yaml
+from evomerge.errors import Fault, suggestion, unknown_name
+from evomerge.merge.method import Parameter, Value
+from evomerge.merge.methods import METHODS
+
+FORMAT = 1
+Coefficient = Value | dict[str, Value]  # one for all tensors, or one for each
+
+
+def _known_method(name: str) -> str:
+    if name not in METHODS:
+        raise Invalid([unknown_name((), "method", name, METHODS)])
+    return name
+
+
+MethodName = Annotated[str, AfterValidator(_known_method)]
+
+
+def check_inputs(method: str, count: int) -> None:
+    fewest, most = METHODS[method].inputs
+    if not fewest <= count <= (most or count):
+        raise ValueError(f"{method} takes {'exactly' if most else 'at least'} {fewest} models, not {count}")
+
+
+def validate_parameters(method: str, given: Mapping[str, Any], per_input: bool | None = None) -> dict[str, Any]:
+    """The values of a method's parameters, each as its proper type."""
+    known = {name: each for name, each in METHODS[method].parameters.items() if per_input in (None, each.per_input)}
+    values = {}
+    for name, value in given.items():
+        if name not in known:
+            raise ValueError(f"{method} takes no '{name}' here.{suggestion(name, known)}")
+        try:
+            parse = _parser(known[name]).validate_python
+            values[name] = {k: parse(v) for k, v in value.items()} if isinstance(value, dict) else parse(value)
+        except ValidationError as error:
+            raise ValueError(f"{name}: {error.errors()[0]['msg']}, not {error.errors()[0]['input']!r}") from error
+    return values
+
+
+def _parser(parameter: Parameter) -> TypeAdapter[Any]:
+    return _adapter(isinstance(parameter.default, bool), parameter.limits, parameter.choices)
+
+
+@cache
+def _adapter(is_switch: bool, limits: tuple[float, float] | None, choices: tuple[str, ...]) -> TypeAdapter[Any]:
+    lowest, highest = limits or (None, None)
+    number = Annotated[float, Field(ge=lowest, le=highest, allow_inf_nan=False)]
+    return TypeAdapter(Literal[choices] if choices else bool if is_switch else number)  # type: ignore[arg-type]
+
+
+class Blend(Settings):
+    """A merge in parameter space. `models` holds each input's own parameters, and `parameters` those of all."""
+
+    name: str
+    space: Literal["parameters"] = "parameters"
+    method: MethodName
+    base: str | None = None
+    seed: int = 0
+    freeze: tuple[str, ...] = ()
+    # For each input and the base, the range of its layers to blend; the result then has only so many.
+    layers: dict[str, tuple[NonNegativeInt, NonNegativeInt]] | None = None
+    parameters: dict[str, Coefficient] = Field(default_factory=dict)
+    models: dict[str, dict[str, Coefficient]]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        check_inputs(self.method, len(self.models))
+        if METHODS[self.method].base == "required" and self.base is None:
+            raise ValueError(f"{self.method} needs a 'base'")
+        self.parameters.update(validate_parameters(self.method, self.parameters, per_input=False))
+        for own in self.models.values():
+            own.update(validate_parameters(self.method, own, per_input=True))
+        if self.layers is not None:
+            lengths = {stop - start for start, stop in self.layers.values()}
+            if self.layers.keys() != set(self.inputs) or len(lengths) > 1 or min(lengths) < 1:
+                raise ValueError("each model, and the base, needs a range of layers, and all of the same length")
+        return self
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.models, *([self.base] if self.base else [])]
+
+
+class Hop(NamedTuple):
+    """The hidden state is multiplied by `scale`, then enters this layer of this model."""
+
+    model: str
+    layer: NonNegativeInt
+    scale: Annotated[float, Field(gt=0)] = 1.0
+
+
+class LayerPath(Settings):
+    """A merge in data-flow space. `ends` gives the embeddings and, unless `exit` does, the final norm and the head."""
+
+    name: str
+    space: Literal["data_flow"] = "data_flow"
+    ends: str
+    exit: str | None = None
+    path: tuple[Hop, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _first_hop_is_plain(self) -> Self:
+        if self.path[0].scale != 1:
+            raise ValueError("the first hop of a path must have scale 1")
+        return self
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.ends, self.exit or self.ends, *(hop.model for hop in self.path)]
+
+
+class Unchanged(Settings):
+    """A stage that found nothing better than one of its inputs."""
+
+    name: str
+    space: Literal["unchanged"] = "unchanged"
+    model: str
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.model]
+
+
+SavedStage = Blend | LayerPath | Unchanged
+
+
+class StageNode(Protocol):
+    """A stage of a recipe or of a saved merge, as a node in the graph of stages."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def space(self) -> str: ...
+
+    @property
+    def inputs(self) -> list[str]: ...
+
+
+def graph_faults(sources: Iterable[str], stages: Sequence[StageNode]) -> Iterator[Fault]:
+    """Yields a fault for each name that is used twice, or used before it is defined."""
+    known, later = set(sources), {stage.name for stage in stages}
+    for index, stage in enumerate(stages):
+        if stage.name in known:
+            yield Fault(("stages", index), f"the name '{stage.name}' is used twice among the models and stages")
+        for number, name in enumerate(stage.inputs):
+            place = "stages", index, "models", number
+            if name in later - known:
+                yield Fault(place, f"stage '{stage.name}' uses stage '{name}', which does not come before it")
+            elif name not in known:
+                fault = unknown_name(place, "model", name, known)
+                yield fault._replace(message=f"stage '{stage.name}' uses the {fault.message}")
+        known.add(stage.name)
+
+
+def stages_with_a_path(stages: Iterable[StageNode]) -> set[str]:
+    """Returns the names of the data-flow stages, and of all that are made from one."""
+    names: set[str] = set()
+    for stage in stages:
+        if stage.space == "data_flow" or names.intersection(stage.inputs):
+            names.add(stage.name)
+    return names
+
+
+class SavedMerge(Settings):
+    format: int
+    sources: dict[str, Location] = Field(min_length=1)
+    base: str | None = None  # the source that the others were tuned from
+    stages: tuple[Annotated[SavedStage, Field(discriminator="space")], ...] = Field(min_length=1)
+    output: Output
+
+    @model_validator(mode="before")
+    @classmethod
+    def _readable_format(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("format") != FORMAT:
+            if "format" not in given:
+                raise ValueError("it has no 'format', so it is neither a merge.yaml nor a mergekit config")
+            raise ValueError(f"it has format {given['format']}, and this evomerge reads format {FORMAT}; upgrade it")
+        return given
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        if unknown := {*self.output.sources_named().values(), self.base} - self.sources.keys() - {None}:
+            raise ValueError(f"'{unknown.pop()}' is not a source")
+        if fault := next(graph_faults(self.sources, self.stages), None):
+            raise Invalid([Fault((), fault.message)])
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return Validation(cls, read_yaml(path, room=ROOM_FOR_A_MERGE)).validated()
+
+    def every_location(self) -> dict[str, Location]:
+        """The sources, and as NAME.base an adapter's base that is not one of them."""
+        named = dict(self.sources)
+        for name, location in self.sources.items():
+            if location.base and location.base not in named.values():
+                named[f"{name}.base"] = location.base
+        return named
+
+    def with_locations(self, change: Callable[[Location], Location]) -> "SavedMerge":
+        def changed(location: Location) -> Location:
+            return change(location).model_copy(update={"base": location.base and changed(location.base)})
+
+        return self.model_copy(update={"sources": {name: changed(each) for name, each in self.sources.items()}})
+
+    def to_yaml(self) -> str:
+        document = self.model_dump(mode="json", exclude_none=True)
+        document["output"] = self.output.model_dump(mode="json", exclude_defaults=True)
+        return to_yaml(document)

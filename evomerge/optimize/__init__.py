@@ -1,0 +1,1 @@
+"""The search: its pipeline, phases, spaces and optimisers."""

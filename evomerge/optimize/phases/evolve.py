@@ -1,0 +1,153 @@
+"""The evolution phase: ask the optimiser, score, tell, until the budget is spent or nothing improves."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.optimize.optimizer import CandidateScore, OptimizerConfig
+from evomerge.optimize.optimizers import OPTIMIZERS
+from evomerge.optimize.phases.base import Phase, Work
+from evomerge.optimize.phases.warm_start import can_take_gradient_steps
+from evomerge.optimize.racing import RaceResult, is_mostly_noise, race
+from evomerge.optimize.sampling import SampleSchedule, first_sample_size
+from evomerge.optimize.state import StageState
+
+_CHECK_EVERY = 3  # generations, in a stage with no budget
+_LEAST_GAIN = 0.002
+_MOST_GENERATIONS = 300  # likewise
+_LEADERS, _FINALISTS = 4, 2
+_USUAL_POPULATION = 10
+
+
+class Evolve(Phase):
+    """Runs the optimiser around the warm start or the start, and sets the state's `finds`."""
+
+    def __call__(self, state: StageState) -> StageState:
+        evolution, stage = _Evolution(self, state), self.stage
+        self.callback.on_phase_begin(
+            f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", state.budget.left
+        )
+        finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
+        return replace(state, finds=finds, candidates=evolution.candidates)
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        stage = self.stage
+        documents = sum(min(len(pool.documents), first_sample_size(stage, self.device)) for pool in search)
+        usual = math.inf if stage.minutes else _CHECK_EVERY * _USUAL_POPULATION * (1 if stage.warm_start else 6)
+        return Work(ranked=(stage.candidates or usual) * documents, is_open_ended=not stage.has_budget)
+
+
+class _Evolution:
+    """One run of the optimiser. A point is a vector in the subspace, where one unit is one σ."""
+
+    def __init__(self, phase: Evolve, state: StageState) -> None:
+        self._phase, self._stage, self._callback, self._state = phase, phase.stage, phase.callback, state
+        stage, space, kind = phase.stage, state.space, OPTIMIZERS[phase.stage.optimizer]
+        self._subspace = subspace = space.subspace(state.start, state.warm, can_take_gradient_steps(stage, state))
+        # What a warm start has left to gain lies in the difference between the likelihood and the metric.
+        only_refines = state.warm is not None and not space.has_discrete_genes
+        self._patience = 1 if only_refines else 3
+
+        def initial_points() -> list[np.ndarray]:
+            return [subspace.nearest(genes) for genes in space.single_model_genes().values()]
+
+        population = stage.population or kind.default_population(subspace.dimensions)
+        pace = stage.pace or space.default_pace
+        self._optimizer = kind(OptimizerConfig(subspace.dimensions, population, pace, initial_points, state.rng))
+        pools = state.ranking_pools(stage.rank_by or ("metric" if only_refines else None))
+        self._samples = SampleSchedule(stage, pools, phase.device, state.rng)
+        self._leaders: dict[int, tuple[tuple[int, float], np.ndarray]] = {}  # the best of each generation
+        self.candidates, self._best = 0, -math.inf
+
+    def run(self) -> list[np.ndarray]:
+        """Returns the genes that deserve a place in the final, the most promising first."""
+        stage, origin = self._stage, np.zeros(self._subspace.dimensions)
+        record = -math.inf if stage.has_budget else self._validate([origin])[0]
+        checkpoint, checks_without_gain = origin, 0
+        for generation in count():
+            if self.candidates == stage.candidates or self._state.budget.left <= 0 or not self._generation(generation):
+                break
+            if not stage.has_budget and generation % _CHECK_EVERY == _CHECK_EVERY - 1:
+                point = self._optimizer.best_solutions()[0]
+                (fitness,) = self._validate([point])
+                checks_without_gain = 0 if fitness > record + _LEAST_GAIN else checks_without_gain + 1
+                record, checkpoint = max((record, checkpoint), (fitness, point), key=lambda pair: pair[0])
+                if checks_without_gain == self._patience or generation >= _MOST_GENERATIONS:
+                    break
+        return [self._subspace.genes(point) for point in self._best_points(checkpoint)]
+
+    def _best_points(self, checkpoint: np.ndarray) -> list[np.ndarray]:
+        solutions, leaders = self._optimizer.best_solutions(), list(self._leaders.values())
+        if self._optimizer.keeps_a_front and solutions:
+            return solutions
+        if self._samples.is_fixed:
+            return [*solutions[:1], *(point for _, point in sorted(leaders, key=lambda pair: pair[0])[-1:])]
+        # Fitness on different samples cannot be compared, so the latest leaders meet on the validation batches.
+        points = [*solutions, *(point for _, point in leaders[-_LEADERS:]), *([checkpoint] if checkpoint.any() else [])]
+        distinct = list({self._state.model(self._subspace.genes(point)): point for point in points}.values())
+        ranked = sorted(zip(self._validate(distinct), distinct, strict=True), key=lambda pair: -pair[0])
+        return [point for _, point in ranked[:_FINALISTS]]
+
+    def _generation(self, generation: int) -> bool:
+        """Scores one generation, and returns whether the budget lasted for all of it."""
+        state, points = self._state, self._optimizer.ask()
+        allowed = (self._stage.candidates or sys.maxsize) - self.candidates
+        models = [state.model(self._subspace.genes(point)) for point in points[:allowed]]
+        rounds = self._samples.next_rounds(len(models))
+        documents = sum(len(batch.documents) for batches in rounds for batch in batches)
+        first, results, scores = self.candidates, list[RaceResult](), dict[int, CandidateScore]()
+        for each in race(self._phase.evaluator, state.objective, models, rounds):
+            layers = len(models[each.place].layers)
+            results.append(each)
+            scores[each.place] = score = self._score(each, layers)
+            if generation not in self._leaders or score.rank_key > self._leaders[generation][0]:
+                self._leaders[generation] = score.rank_key, points[each.place].copy()  # a view would keep all points
+            if each.rounds == len(rounds):
+                self._best = max(self._best, score.rank_key[1])
+            self.candidates += 1
+            self._callback.on_candidate(self._line(generation, first + each.place, each.evaluation, layers))
+            self._callback.on_progress(self._best)
+            self._callback.on_work(each.evaluation.seconds, documents)
+            if state.budget.left <= 0:
+                break
+        self._callback.on_generation_end()
+        if len(results) < len(points):
+            return False
+        self._optimizer.tell([scores[place] for place in range(len(models))])
+        self._phase.report_best(state, self._subspace.genes(self._optimizer.best_solutions()[0]))
+        survivors = [each.evaluation for each in results if each.rounds == len(rounds)]
+        if self._samples.is_adaptive and is_mostly_noise(state.objective, survivors):
+            self._samples.grow()
+        return True
+
+    def _score(self, result: RaceResult, layers: int) -> CandidateScore:
+        objective, evaluation = self._state.objective, result.evaluation
+        fitness = objective.fitness(evaluation)
+        objectives = [*objective.merits(evaluation), *self._state.space.size_objectives(layers)]
+        rounds = result.rounds if math.isfinite(fitness) else 0
+        return CandidateScore((rounds, fitness), objectives, objective.shortfall(evaluation))
+
+    def _line(self, generation: int, number: int, evaluation: Evaluation, layers: int) -> dict[str, object]:
+        return {
+            "stage": self._stage.name,
+            "candidate": number,
+            "generation": generation,
+            "fitness": self._state.objective.fitness(evaluation),
+            "scores": evaluation.scores,
+            "ranked_by": {result.batch.task.name: result.batch.by for result in evaluation.tasks},
+            "cut_off": evaluation.cut_off,
+            "documents": evaluation.documents,
+            "layers": layers,
+            "elapsed": round(self._state.budget.elapsed, 2),
+            "seconds": round(evaluation.seconds, 5),
+            "merge_seconds": evaluation.merge_seconds and round(evaluation.merge_seconds, 5),
+        }
+
+    def _validate(self, points: Sequence[np.ndarray]) -> list[float]:
+        evaluations = self._phase.evaluate(self._state, map(self._subspace.genes, points), self._samples.validation)
+        return [self._state.objective.fitness(each) for each in evaluations]

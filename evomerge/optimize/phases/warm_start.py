@@ -1,0 +1,136 @@
+"""The gradient phases: Adam raises the likelihood of reference answers. Only a merge's coefficients are learnt."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from evomerge.fitness.references import Reference
+from evomerge.fitness.results import DocumentBatch
+from evomerge.fitness.task import Task
+from evomerge.optimize.phases.base import Phase, Work
+from evomerge.optimize.sampling import FIRST_SAMPLE, EpochSampler
+from evomerge.optimize.spaces import SPACES
+from evomerge.optimize.stage import Stage
+from evomerge.optimize.state import StageState
+from evomerge.runtime.clock import TimeBudget
+
+log = logging.getLogger(__name__)
+
+_DOCUMENTS_PER_STEP = 36
+_PASSES_PER_STEP = 4  # what a gradient costs, in forward passes
+_EPOCHS, _STEP_RANGE = 9, (30, 150)
+_MOST_TOKENS = 4096
+_FLOOR_CHECK_EVERY, _FLOOR_DOCUMENTS = 10, 128
+_FLOOR_MARGIN = 0.05  # scores on the documents being learnt from run high
+_FLOOR_FACTOR = 1.4
+
+
+def can_take_gradient_steps(stage: Stage, state: StageState) -> bool:
+    """Returns whether the stage wants gradient steps, and has the references, genes, backend and time for them."""
+    is_possible = state.labelled and state.space.learning_rates.any() and state.supports_gradients
+    return bool(stage.warm_start and is_possible and state.budget.left > 0)
+
+
+class WarmStart(Phase):
+    """Takes gradient steps from the start, and sets the state's `warm` unless the real metric fell."""
+
+    title = "warm start"
+
+    def applies(self, state: StageState) -> bool:
+        return can_take_gradient_steps(self.stage, state)
+
+    def __call__(self, state: StageState) -> StageState:
+        return replace(state, warm=self._improved(state, state.start))
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        return Work(ranked=self._count_steps(search) * _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
+
+    def _count_steps(self, pools: Sequence[DocumentBatch]) -> int:
+        if not isinstance(self.stage.warm_start, bool):
+            return self.stage.warm_start
+        documents = sum(len(pool.documents) for pool in pools)
+        steps = np.clip(_EPOCHS * documents / _DOCUMENTS_PER_STEP, *_STEP_RANGE)
+        return round(steps * SPACES[self.stage.space].share_of_gradient_steps) if self.stage.warm_start else 0
+
+    def _improved(self, state: StageState, start: np.ndarray) -> np.ndarray | None:
+        steps, budget = self._count_steps(state.labelled), state.budget.part(1 / 2)
+        self.callback.on_phase_begin(f"{self.stage.name}: {self.title}", steps, "steps", budget.left)
+        genes = self._ascend(state, start, steps, budget)
+        probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search]
+        before, after = map(state.objective.fitness, self.evaluate(state, [start, genes], probe))
+        outcome = ", so they are dropped" if after < before else ""
+        log.info("Gradient steps took the fitness from %.3f to %.3f on search documents%s.", before, after, outcome)
+        return genes if after >= before and not np.array_equal(genes, start) else None
+
+    def _ascend(self, state: StageState, start: np.ndarray, steps: int, budget: TimeBudget) -> np.ndarray:
+        space, sampler = state.space, EpochSampler(state.labelled, state.rng)
+        # Adam's steps have about the same size for every gene, so it moves genes measured in their learning rates.
+        moved, rates = torch.zeros(len(start), dtype=torch.float64), space.learning_rates
+        adam = torch.optim.Adam([moved], betas=(0.8, 0.95), maximize=True)
+        weights = {pool.task: pool.task.settings.weight for pool in state.labelled}
+        floor_weights = {task: max(weights.values()) or 1.0 for task in state.objective.floors if task in weights}
+        genes, recent = start, list[float]()
+        for step in range(steps):
+            if (progress := max(step / steps, budget.share_used)) >= 1:
+                break
+            began = budget.elapsed
+            if floor_weights and step % _FLOOR_CHECK_EVERY == _FLOOR_CHECK_EVERY - 1:
+                floor_weights = self._adjusted(floor_weights, state, genes)
+            if batch := _next_batch(sampler, {task: weights[task] + floor_weights.get(task, 0) for task in weights}):
+                gradient = self.evaluator.gradient(state.model(genes), batch, steps)
+                if np.isfinite(grads := space.gene_gradient(genes, gradient)).all():
+                    moved.grad, adam.param_groups[0]["lr"] = torch.from_numpy(grads), 1 - progress
+                    adam.step()
+                    genes = space.clip(start + rates * moved.numpy())
+                    moved.copy_(torch.from_numpy((genes - start) / np.where(rates, rates, 1)))
+                    recent = [*recent[-9:], gradient.value]
+                    line = {"stage": self.stage.name, "step": step, "likelihood": gradient.value}
+                    self.callback.on_gradient_step(line | {"elapsed": round(budget.elapsed, 2)})
+                if step:  # the first one compiles
+                    self.callback.on_work(budget.elapsed - began, _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
+            self.report_best(state, genes)
+            self.callback.on_progress(float(np.mean(recent)) if recent else None)
+        return genes
+
+    def _adjusted(self, floor_weights: Mapping[Task, float], state: StageState, genes: np.ndarray) -> dict[Task, float]:
+        """A task with a floor counts more while it is near that floor, and less while it is clear of it."""
+        pools = [pool for pool in state.labelled if pool.task in floor_weights]
+        batches = [DocumentBatch(pool.task, pool.documents[:_FLOOR_DOCUMENTS]) for pool in pools]
+        (evaluation,) = self.evaluate(state, [genes], batches)
+        is_near = {task: state.objective.margin(evaluation.of(task)) < _FLOOR_MARGIN for task in floor_weights}
+        return {
+            task: weight * (_FLOOR_FACTOR if is_near[task] else 1 / _FLOOR_FACTOR)
+            for task, weight in floor_weights.items()
+        }
+
+
+class LearnScales(WarmStart):
+    """Takes gradient steps from evolution's best path, and puts the result first among the state's `finds`."""
+
+    title = "scales for the new path"
+
+    def applies(self, state: StageState) -> bool:
+        return bool(state.finds) and super().applies(state)
+
+    def __call__(self, state: StageState) -> StageState:
+        origin, genes = state.finds[0]
+        if (learnt := self._improved(state, genes)) is None:
+            return state
+        return replace(state, finds=((f"{origin}, with scales learnt", learnt), *state.finds))
+
+
+def _next_batch(sampler: EpochSampler, weights: Mapping[Task, float]) -> list[tuple[Reference, float]]:
+    """Returns references with their shares of the objective: as many as fit, and at least one for each task."""
+    batch = []
+    for drawn in sampler.next_batches(max(2, _DOCUMENTS_PER_STEP // len(weights))):
+        references, tokens = list[Reference](), 0
+        for reference in filter(None, map(drawn.reference, drawn.documents)):
+            tokens += len(reference.requests[0].tokens) + sum(request.scored for request in reference.requests[1:])
+            if references and tokens > _MOST_TOKENS / len(weights):
+                break
+            references.append(reference)
+        batch += [(each, weights[drawn.task] / sum(weights.values()) / len(references)) for each in references]
+    return batch

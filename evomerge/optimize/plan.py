@@ -1,0 +1,117 @@
+"""The plan of a search, and what follows from it before any weights load."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from evomerge.engine.memory_plan import Workload
+from evomerge.engine.requests import GenerateRequest
+from evomerge.errors import Fault, Faults, InputError, error_context
+from evomerge.fitness.baselines import Baseline
+from evomerge.fitness.task import Task
+from evomerge.merge.blending import freeze_pattern
+from evomerge.merge.methods import METHODS
+from evomerge.merge.saved import Blend, stages_with_a_path
+from evomerge.merge.sources import Sources
+from evomerge.optimize.optimizers import OPTIMIZERS
+from evomerge.optimize.spaces import SPACES
+from evomerge.optimize.stage import Stage
+
+_DOCUMENTS_MEASURED = 512
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """What a recipe asks for, with its sources opened and its tasks loaded."""
+
+    sources: Sources
+    models: Sequence[str]  # the recipe's models; the base is among them only if it is listed there
+    baselines: Mapping[str, Baseline]  # the models and the base, as published
+    stages: Sequence[Stage]
+    tasks: Sequence[Task]
+    stage_tasks: Mapping[str, Sequence[Task]]
+    minutes: float | None
+    seed: int
+    is_default: bool  # the recipe asks for the default search
+    is_output_free: bool  # it does not say whose config or tokenizer the result takes
+
+    def every_task(self) -> list[Task]:
+        """Returns the recipe's tasks, and those of single stages."""
+        return list(dict.fromkeys(task for each in (self.tasks, *self.stage_tasks.values()) for task in each))
+
+    def depths(self) -> dict[str, int]:
+        """Returns the most layers that each source, and the winner of each stage, can have."""
+        depths = {name: len(model.layers) for name, model in self.sources.models.items()}
+        for stage in self.stages:
+            depths[stage.name] = SPACES[stage.space].most_layers(stage, [depths[name] for name in stage.inputs])
+        return depths
+
+    def workload(self) -> Workload:
+        """Returns what the most demanding stage asks of the memory."""
+        depths = self.depths()
+        # An aligned path takes each depth from one input, and so is no larger than one model.
+        stacked = [stage for stage in self.stages if stage.order == "stacked"]
+        layers = [min(depths[stage.name], sum(depths[name] for name in stage.inputs)) for stage in stacked]
+        statistics = max(METHODS[stage.method].statistic_bytes * len(stage.inputs) for stage in self.stages)
+        return Workload(answer_lengths(self.every_task()), max(layers, default=0), statistics)
+
+    def plain_merges(self, name: str) -> dict[str, Blend]:
+        """Returns the merges that people try before they search, each as a stage of this name."""
+        models, base = self.models, self.sources.base
+        depths = {len(self.sources.models[each].layers) for each in [*models, base or models[0]]}
+        if len(models) < 2 or len(depths) > 1:
+            return {}
+        average = Blend(name=name, method="linear", models={each: {} for each in models})
+        if base is None:
+            return {"plain average": average}
+        halves = {each: {"density": 0.5} for each in models}
+        return {
+            "plain average": average,
+            "plain sum": average.model_copy(update={"method": "task_arithmetic", "base": base}),
+            "plain TIES": Blend(name=name, method="ties", base=base, parameters={"normalize": True}, models=halves),
+        }
+
+    def may_win_as_published(self) -> list[str]:
+        """Returns the sources that the result's tokenizer would change, and that would not lose its chat template."""
+        must_chat = self.sources.template.aux_files.chat_template is not None
+        return [
+            name
+            for name, baseline in self.baselines.items()
+            if self.is_output_free and baseline.tokenizer
+            if self.sources.originals[name].aux_files.chat_template or not must_chat
+        ]
+
+
+def check_stages(stages: Sequence[Stage], sources: Sources, faults: Faults) -> None:
+    """Finds, from headers alone, what would stop a stage later."""
+    with_a_path, tensors = stages_with_a_path(stages), [str(key) for key in sources.template.tensors]
+    for index, stage in enumerate(stages):
+        with faults.at("stages", index, "optimizer"):
+            if (package := OPTIMIZERS[stage.optimizer].needs) and not find_spec(package):
+                raise InputError(f"`optimizer: {stage.optimizer}` needs {package}: run `pip install {package}`")
+        with faults.at("stages", index, "start"), error_context(f"stage '{stage.name}'"):
+            if (saved := stage.saved_start()) and saved.space not in (stage.space, "unchanged"):
+                raise InputError(f"it searches {stage.space}, but the merge that it starts from is {saved.space}")
+        with faults.at("stages", index), error_context(f"stage '{stage.name}'"):
+            SPACES[stage.space].check(stage, sources, follows_a_path=not with_a_path.isdisjoint(stage.inputs))
+        unmatched = {
+            "freeze": [each for each in stage.freeze if not any(map(freeze_pattern([each]).search, tensors))],
+            "filters": [each for each in stage.filters if not any(each in name for name in tensors)],
+        }
+        for key, patterns in unmatched.items():
+            for pattern in patterns:
+                message = f"no tensor's name contains '{pattern}'; they look like {tensors[len(tensors) // 2]}"
+                faults.found.append(Fault(("stages", index, key), message))
+
+
+def answer_lengths(tasks: Iterable[Task]) -> list[int]:
+    """Returns the most tokens, prompt included, of each generation request of one candidate."""
+    return [
+        len(request.prompt) + request.max_tokens
+        for task in tasks
+        for document in max(task.documents, task.holdout, key=len)[: 1 if task.has_images else _DOCUMENTS_MEASURED]
+        if document.lm_task.output_type == "generate_until"
+        for requests in document.requests()
+        for request in requests
+        if isinstance(request, GenerateRequest)
+    ]

@@ -1,0 +1,111 @@
+"""Data-flow space: genes choose a path through the inputs' layers, and a scale for each hop."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evomerge.checkpoint.architecture import check_movable, scale_folding
+from evomerge.engine.requests import Gradient
+from evomerge.errors import InputError
+from evomerge.merge.folding import STREAM_RANGE
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.saved import Hop, LayerPath, SavedStage, Unchanged
+from evomerge.merge.sources import Sources
+from evomerge.optimize.spaces.base import Space, Subspace
+from evomerge.optimize.spaces.orders import AlignedOrder, LayerOrder, StackedOrder
+from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
+from evomerge.optimize.stage import Stage
+
+
+class DataFlowSpace(Space):
+    """The paths through the inputs' layers. The order's genes come first, then the scaling's."""
+
+    has_discrete_genes = True
+    default_pace = 0.6  # at full pace, chance carries most genes past their thresholds before the evidence is in
+    share_of_gradient_steps = 1 / 4  # a path's scales are few, and settle soon
+
+    @classmethod
+    def of(cls, stage: Stage, graph: MergeGraph, inputs: Sequence[str], best_input: str, seed: int) -> Self:
+        return cls(stage, graph, inputs, best_input)
+
+    @staticmethod
+    def check(stage: Stage, sources: Sources, follows_a_path: bool) -> None:
+        check_movable(sources.config)
+        if stage.scaling != "none":
+            scale_folding(sources.config["model_type"])
+
+    @staticmethod
+    def most_layers(stage: Stage, depths: Sequence[int]) -> int:
+        return max(*depths, _layer_order(stage, depths, best=0).longest)
+
+    def __init__(self, stage: Stage, graph: MergeGraph, inputs: Sequence[str], best: str) -> None:
+        self._stage, self.models = stage, inputs
+        depths = [len(graph.models[name].layers) for name in inputs]
+        self._layers = [(name, layer) for name, depth in zip(inputs, depths, strict=True) for layer in range(depth)]
+        # An input's own scales belong to its layers, as they would in its checkpoint.
+        scales = [[layer.scale for layer in graph.models[name].layers] for name in inputs]
+        self._inherited = torch.from_numpy(np.concatenate([np.log(each).cumsum() for each in scales]))
+        self._order = order = _layer_order(stage, depths, inputs.index(best))
+        if isinstance(order, AlignedOrder):
+            self._ends, matrix = best, matrix_by_depth(order.depth_of)
+        else:
+            self._ends, matrix = inputs[0], full_matrix(sum(depths))
+        others = {"neural": network(sum(depths), self._order.longest), "none": unscaled()}
+        self._scaling = others.get(stage.scaling, matrix)
+        self._split = len(self._order.start)
+        self.start = self._join(self._order.start, 0.0)
+        self.learning_rates = self._join(0.0, self._scaling.learning_rate)
+
+    def size_objectives(self, layers: int) -> list[float]:
+        return [-layers]
+
+    def decode(self, genes: np.ndarray) -> LayerPath:
+        path = self._order.path(genes[: self._split])
+        scales = self._scales(torch.from_numpy(genes[self._split :]), path).tolist()
+        hops = tuple(Hop(*self._layers[layer], round(scale, 6)) for layer, scale in zip(path, scales, strict=True))
+        return LayerPath(name=self._stage.name, ends=self._ends, path=hops)
+
+    def starting_from(self, saved: SavedStage) -> tuple[Self, np.ndarray]:
+        space = copy.copy(self)
+        if isinstance(saved, Unchanged) and saved.model in self.models:
+            path = [place for place, (name, _) in enumerate(self._layers) if name == saved.model]
+        elif isinstance(saved, LayerPath) and {hop[:2] for hop in saved.path} <= set(self._layers):
+            path, space._inherited = [self._layers.index(hop[:2]) for hop in saved.path], self._inherited.clone()
+            space._inherited[path] = torch.from_numpy(np.log([hop.scale for hop in saved.path]).cumsum())
+        else:
+            raise InputError("it is not a path through this stage's models")
+        return space, self._join(self._order.encode(path), 0.0)
+
+    def gene_gradient(self, genes: np.ndarray, gradient: Gradient) -> np.ndarray:
+        scale_genes = torch.tensor(genes[self._split :], requires_grad=True)
+        with torch.enable_grad():
+            scales = self._scales(scale_genes, self._order.path(genes[: self._split]))
+        return self._join(0.0, torch.autograd.grad(scales, scale_genes, torch.from_numpy(gradient.scales))[0].numpy())
+
+    def subspace(self, start: np.ndarray, warm: np.ndarray | None, has_gradients: bool) -> Subspace:
+        if warm is None and not has_gradients:
+            return Subspace(start, self._join(1.0, self._stage.sigma or self._scaling.sigma))
+        # Scales that a gradient will set for the new path would only blur the ranking of paths.
+        origin = start if warm is None else warm
+        learnt = (origin - start) * (self._stage.sigma or 0.2)
+        return Subspace(origin, np.vstack([np.eye(self._split, len(origin)), learnt]))
+
+    def _scales(self, genes: Tensor, path: list[int]) -> Tensor:
+        layers = torch.tensor(path)
+        log_stream = (self._scaling.log_stream(genes, layers) + self._inherited[layers])[1:]
+        log_stream = log_stream.clamp(*(math.log(limit) for limit in STREAM_RANGE))
+        return torch.nn.functional.pad(log_stream, (2, 0)).diff().exp()
+
+    def _join(self, order: np.ndarray | float, scaling: np.ndarray | float) -> np.ndarray:
+        return np.concatenate([np.broadcast_to(order, self._split), np.broadcast_to(scaling, self._scaling.size)])
+
+
+def _layer_order(stage: Stage, depths: Sequence[int], best: int) -> LayerOrder:
+    if stage.order == "stacked":
+        return StackedOrder(depths, stage.repeats, stage.max_layers)
+    return AlignedOrder(depths, best, stage.max_layers)

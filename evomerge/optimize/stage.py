@@ -1,0 +1,136 @@
+"""A stage of a recipe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_validator
+
+from evomerge.config.settings import Invalid, LocalPath, Settings
+from evomerge.errors import Fault, unknown_name
+from evomerge.fitness.settings import TaskList
+from evomerge.merge.method import Value
+from evomerge.merge.methods import METHODS
+from evomerge.merge.saved import MethodName, SavedMerge, SavedStage, Unchanged, validate_parameters
+from evomerge.optimize.optimizers import OPTIMIZERS
+
+KEYS_OF_SPACE = {
+    "parameters": {"method", "normalize", "genes", "bounds", "freeze", "filters", "smooth", "parameters", "screening"},
+    "data_flow": {"order", "repeats", "scaling", "max_layers"},
+}
+Name = Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=100)]
+
+
+class Stage(Settings):
+    name: Name
+    space: Literal["parameters", "data_flow"]
+    models: Annotated[list[str], Field(min_length=1)] | None = None
+    fitness: TaskList | None = None
+    candidates: PositiveInt | None = None
+    minutes: PositiveFloat | None = None
+    documents: PositiveInt | Literal["all"] | None = None
+    selection: Annotated[int, Field(ge=0)] | None = None
+    rank_by: Literal["metric", "likelihood"] | None = None
+    warm_start: StrictBool | PositiveInt = True  # a number is the number of steps
+    start: LocalPath | None = None
+    optimizer: str = "cma"
+    population: Annotated[int, Field(ge=3, le=10_000)] | None = None
+    sigma: PositiveFloat | None = None
+    pace: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    method: MethodName = "task_arithmetic"
+    normalize: bool = False
+    genes: Literal["model", "layer", "tensor"] | PositiveInt = "tensor"
+    bounds: tuple[float, float] | None = None
+    freeze: tuple[str, ...] = ()
+    filters: tuple[str, ...] = ()
+    smooth: bool = False
+    screening: bool = True
+    parameters: dict[str, Value] = Field(default_factory=dict)
+
+    order: Literal["aligned", "stacked"] = "aligned"
+    repeats: Annotated[int, Field(ge=1, le=16)] = 3
+    scaling: Literal["matrix", "neural", "none"] = "matrix"
+    max_layers: Annotated[int, Field(ge=2)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_that_depend_on_other_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if isinstance(word := given.get("warm_start"), str) and not word.isdecimal():
+            given = given | {"warm_start": {"yes": True, "on": True, "no": False, "off": False}.get(word.lower(), word)}
+        strays = [
+            Fault((key,), f"'{key}' belongs to a stage with `space: {space}`")
+            for space, keys in KEYS_OF_SPACE.items()
+            for key in given
+            if key in keys and str(given.get("space")) in KEYS_OF_SPACE.keys() - {space}
+        ]
+        if "repeats" in given and given.get("order", "aligned") == "aligned" and not strays:
+            strays.append(Fault(("repeats",), "'repeats' needs `order: stacked`", needs=("order",)))
+        if strays:
+            raise Invalid(strays)
+        method = METHODS.get(str(given.get("method")), METHODS["task_arithmetic"])
+        defaults: dict[str, Any] = {
+            "normalize": "normalize" in method.parameters and method.parameters["normalize"].default
+        }
+        if given.get("order") == "stacked" or not method.has_gradient:
+            defaults["warm_start"] = False
+        if (defaults | given).get("warm_start") is False:
+            defaults["genes"] = "model"
+        return defaults | given
+
+    @field_validator("freeze", "filters", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _one_pattern(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
+
+    @field_validator("optimizer")
+    @classmethod
+    def _known_optimizer(cls, name: str) -> str:
+        if name not in OPTIMIZERS:
+            raise Invalid([unknown_name((), "optimizer", name, OPTIMIZERS)])
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        method = METHODS[self.method]
+        wrong = {
+            "bounds": self.bounds and self.bounds[0] >= self.bounds[1] and "'bounds' must be [lowest, highest]",
+            "models": self.models and len(set(self.models)) < len(self.models) and "it names one model twice",
+            "normalize": self.normalize and "normalize" not in method.parameters and f"{self.method} has no such step",
+            "warm_start": self.warm_start and not method.has_gradient and f"{self.method} has no gradient to follow",
+            "smooth": self.smooth and isinstance(self.genes, str) and "it needs `genes: N`, a number of layers",
+        }
+        faults = [
+            Fault((key,), message, needs=("method", "genes"))
+            for key, message in wrong.items()
+            if isinstance(message, str)
+        ]
+        for name, value in self.parameters.items():
+            try:
+                if name == "normalize":
+                    raise ValueError("set 'normalize' in the stage itself")
+                self.parameters.update(validate_parameters(self.method, {name: value}))
+            except ValueError as error:
+                faults.append(Fault(("parameters", name), str(error)))
+        if faults:
+            raise Invalid(faults)
+        return self
+
+    def saved_start(self) -> SavedStage | None:
+        """Returns what the stage starts from: the stage of the same name in its `start`, or else the last."""
+        if self.start is None:
+            return None
+        by_name = {stage.name: stage for stage in SavedMerge.read(self.start).stages}
+        saved = by_name.get(self.name, list(by_name.values())[-1])
+        while isinstance(saved, Unchanged) and saved.model in by_name and saved.model not in self.inputs:
+            saved = by_name[saved.model]
+        return saved
+
+    @property
+    def inputs(self) -> list[str]:
+        """The sources and earlier stages that it merges. `Recipe.filled_stages` fills in the default."""
+        return self.models or []
+
+    @property
+    def has_budget(self) -> bool:
+        return self.candidates is not None or self.minutes is not None

@@ -1,0 +1,73 @@
+"""The state of a stage, which each phase takes and returns, and the outcome that it ends in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evomerge.fitness.objective import Objective
+from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.merge.graph import MergeGraph
+from evomerge.merge.lazy import LazyModel
+from evomerge.merge.saved import SavedStage
+from evomerge.optimize.spaces.base import Space
+from evomerge.runtime.clock import TimeBudget
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A model that may win a stage, with its scores on the selection documents."""
+
+    origin: str  # where it comes from, in words
+    merge: SavedStage
+    evaluation: Evaluation
+    layers: int
+    is_as_published: bool = False  # a source with its own config and tokenizer, and not the result's
+
+
+@dataclass(frozen=True)
+class StageOutcome:
+    """What a stage chose, and from what."""
+
+    winner: Finalist
+    finalists: list[Finalist]
+    front: list[Finalist]  # only under NSGA-II
+    candidates: int
+    objective: Objective
+
+
+@dataclass(frozen=True)
+class StageState:
+    """All that is known of a stage so far. A phase returns a copy with its own findings filled in."""
+
+    graph: MergeGraph  # the sources, and the winners of earlier stages
+    search: Sequence[DocumentBatch]  # each task's search documents
+    selection: Sequence[DocumentBatch]
+    baselines: Mapping[str, Evaluation]  # the sources as published, on the selection documents
+    inputs: Mapping[str, Evaluation]  # the stage's inputs that give no NaN, likewise
+    best_input: str
+    objective: Objective
+    rng: np.random.Generator
+    budget: TimeBudget
+    supports_gradients: bool
+    space: Space
+    start: np.ndarray  # the genes that the search starts from
+    labelled: Sequence[DocumentBatch] = ()  # the search documents that have reference answers
+    warm: np.ndarray | None = None  # the genes after a warm start that helped
+    finds: tuple[tuple[str, np.ndarray], ...] = ()  # genes worth a place in the final, the most promising first
+    candidates: int = 0  # that evolution scored
+    outcome: StageOutcome | None = None
+
+    def model(self, genes: np.ndarray) -> LazyModel:
+        """Returns the model that these genes describe."""
+        return self.graph.resolve(self.space.decode(genes))
+
+    def ranking_pools(self, rank_by: str | None) -> list[DocumentBatch]:
+        """Returns the documents that rank candidates: by likelihood where a task allows it, or by the metric."""
+        # A floor is a number on the metric's scale, and a perplexity is smooth already.
+        by_likelihood = {
+            pool.task: pool
+            for pool in self.labelled
+            if rank_by != "metric" and not pool.task.is_smooth and pool.task not in self.objective.floors
+        }
+        return [by_likelihood.get(pool.task, pool) for pool in self.search]

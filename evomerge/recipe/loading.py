@@ -1,0 +1,25 @@
+"""Opening what a user gives as a recipe: a file of ours or of mergekit-evolve's, or a mapping."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from evomerge.config.validation import Validation
+from evomerge.config.yaml_file import YamlFile, read_yaml
+from evomerge.recipe.mergekit.evolve import MARK, EvolveConfig
+from evomerge.recipe.recipe import Recipe
+
+
+def open_recipe(given: Path | Mapping[str, Any], task_path: Path | None = None) -> Validation[Recipe]:
+    if isinstance(given, Mapping):
+        file = YamlFile("the recipe", Path.cwd(), json.loads(json.dumps(dict(given), default=str)))
+    else:
+        file = read_yaml(given, last_key_wins_with=MARK)
+    if MARK in file.content:
+        file = YamlFile(
+            f"{file.name}, as a recipe,", file.folder, Validation(EvolveConfig, file).validated().as_recipe()
+        )
+    if task_path is not None and isinstance(file.content.get("fitness"), dict):
+        file.content["fitness"]["task_path"] = str(task_path.resolve())
+    return Validation(Recipe, file)

@@ -1,0 +1,91 @@
+"""The report's charts, each as an image that the page holds within itself."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from evomerge.merge.saved import LayerPath
+
+Line = dict[str, Any]
+COLOURS = ("#0b62a4", "#d9730d", "#2f8f5b", "#a23e8c", "#7a6a00", "#5b6770")
+_MOST_DOTS = 1500
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "evomerge",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a949c",
+    "legend.frameon": False,
+}
+
+
+def candidates(lines: Sequence[Line]) -> str:
+    sound = [line for line in lines if line["fitness"] is not None]
+    with _subspace("minutes of work", "fitness on the generation's sample") as (axes, image):
+        dots = sound[:: 1 + len(sound) // _MOST_DOTS]
+        axes.plot(*_against_time(dots, "fitness"), ".", color=COLOURS[0], alpha=0.35, label="a candidate")
+        generations = [list(each) for _, each in groupby(sound, lambda line: line["generation"])]
+        medians = [np.median([line["fitness"] for line in each]) for each in generations]
+        axes.plot([each[-1]["elapsed"] / 60 for each in generations], medians, "-", color=COLOURS[1], label="median")
+        axes.figure.legend(loc="outside upper right", ncols=2)
+    return image()
+
+
+def warm_start(lines: Sequence[Line]) -> str:
+    with _subspace("minutes of work", "log-likelihood of the answers") as (axes, image):
+        minutes, values = _against_time(lines, "likelihood")
+        axes.plot(minutes, values, ".", color=COLOURS[0], alpha=0.35, label="a step")
+        means = [np.mean(values[max(0, end - 9) : end + 1]) for end in range(len(values))]
+        axes.plot(minutes, means, color=COLOURS[1], label="mean of the last ten")
+        axes.figure.legend(loc="outside upper right", ncols=2)
+    return image()
+
+
+def path(route: LayerPath) -> str:
+    """As in the paper: a step's place is its layer, its colour its model, and its size the scale of its hop."""
+    with _subspace("step of the path", "layer in its model") as (axes, image):
+        axes.plot([hop.layer for hop in route.path], color="#c5ccd2", zorder=1)
+        names, task_result = list(dict.fromkeys(hop.model for hop in route.path)), []
+        for number, name in enumerate(names):
+            steps, hops = zip(*((step, hop) for step, hop in enumerate(route.path) if hop.model == name), strict=True)
+            sizes, look = [36 * min(hop.scale, 3) ** 2 for hop in hops], {"color": COLOURS[number % len(COLOURS)]}
+            axes.scatter(steps, [hop.layer for hop in hops], sizes, marker="osD^vP"[number % 6], zorder=2, **look)
+            task_result += axes.plot([], [], "osD^vP"[number % 6], **look)
+        axes.locator_params(integer=True)
+        axes.figure.legend(task_result, [name[:24] for name in names], loc="outside upper right", ncols=3)
+    return image()
+
+
+def front(points: Sequence[Mapping[str, float]], across: str, up: str) -> str:
+    with _subspace(across[:40], up[:30]) as (axes, image):
+        for number, point in enumerate(points, 1):
+            axes.plot(point[across], point[up], "o", color=COLOURS[0])
+            axes.annotate(str(number), (point[across], point[up]), xytext=(5, 4), textcoords="offset points")
+    return image()
+
+
+def _against_time(lines: Sequence[Line], key: str) -> tuple[list[float], list[float]]:
+    return [line["elapsed"] / 60 for line in lines], [line[key] for line in lines]
+
+
+@contextmanager
+def _subspace(across: str, up: str) -> Iterator[tuple[Any, Any]]:
+    """Yields the axes, and a function that gives the image's address once the block is over."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    file = io.BytesIO()
+    # The browser draws the text, so it does not matter which letters matplotlib's font lacks.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+        figure = Figure((4.8, 3.2), layout="constrained")
+        axes = figure.add_subplot(xlabel=across, ylabel=up)
+        yield axes, lambda: "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})

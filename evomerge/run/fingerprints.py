@@ -1,0 +1,84 @@
+"""What a run is tied to: its recipe and its tasks, with every file, model and function replaced by its content."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from evomerge.checkpoint.location import Location, fingerprint_files
+from evomerge.fitness.lm_eval_task import LmEvalTask, hash_row
+from evomerge.fitness.task import Task
+from evomerge.optimize.plan import SearchPlan
+from evomerge.recipe.recipe import Recipe
+
+_BUDGETS = {"candidates", "minutes"}
+
+
+def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
+    """Returns all that decides a search's scores. It holds no path, so a project can move, and no budget."""
+    filled = recipe.model_copy(update={"stages": recipe.filled_stages()})
+    settings = filled.model_dump(exclude_defaults=True, exclude={"base", "models", *_BUDGETS})
+    settings["stages"] = [{key: stage[key] for key in stage if key not in _BUDGETS} for stage in settings["stages"]]
+    tasks = plan.every_task()
+    names = [task.name for task in tasks]
+    labels = [name if names.index(name) == place else f"{name} ({place + 1})" for place, name in enumerate(names)]
+    return {
+        "models": {name: _of_model(location) for name, location in plan.sources.locations.items()},
+        "recipe": _by_content(settings),
+        "tasks": dict(zip(labels, map(_of_task, tasks), strict=True)),
+    }
+
+
+def _of_model(location: Location) -> dict[str, Any]:
+    base = {"base": _of_model(location.base)} if location.base else {}
+    return location.model_dump(exclude_none=True, exclude={"path", "base"}) | base
+
+
+def _of_task(task: Task) -> dict[str, Any]:
+    documents = task.documents + task.holdout
+    lm_tasks = dict.fromkeys(document.lm_task for document in documents)
+    configs = [
+        _config(lm_task) for lm_task in lm_tasks if not lm_task.is_from_file
+    ]  # the recipe says all of the others
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return {
+        "config": {key: _digest([config.get(key) for config in configs]) for key in keys},
+        "average": task.weight_by_size,
+        "reward": next((lm_task.reward.depends_on for lm_task in lm_tasks if lm_task.reward), {}),
+        "documents": _digest([[each.dedup_keys[0] for each in part] for part in (task.documents, task.holdout)]),
+        "examples": _digest([[*map(hash_row, each.examples)] for each in documents if not each.lm_task.is_from_file]),
+    }
+
+
+def _config(lm_task: LmEvalTask) -> dict[str, Any]:
+    own_class = {} if type(lm_task.task).__name__ == "ConfigurableTask" else {"class": type(lm_task.task)}
+    config = vars(lm_task.task.config) | own_class
+    return dict(_by_content({key: value for key, value in config.items() if value is not None and key != "metadata"}))
+
+
+def _by_content(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("/") and len(value) < 256 and Path(value).exists():
+        value = Path(value)
+    if isinstance(value, Path):  # what is read from a folder is in the tasks' own fingerprints
+        return fingerprint_files([value]) if value.is_file() else "a folder"
+    if isinstance(value, Mapping):
+        return {str(key): _by_content(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_by_content(each) for each in value]
+    if isinstance(value, partial):
+        return _by_content([value.func, value.args, value.keywords])
+    if inspect.isroutine(value) or inspect.isclass(value):
+        with suppress(TypeError, OSError):  # it is built in
+            return [value.__qualname__, fingerprint_files([Path(inspect.getfile(value))])]
+        return value.__qualname__
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _by_content(getattr(value, "__dict__", type(value).__qualname__))
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode(errors="backslashreplace"))

@@ -1,0 +1,200 @@
+"""The folder that a search writes. Only the same search may go on in it, and a finished one is never lost."""
+
+import json
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from evomerge.atomic import DRAFTS, atomic_path, write_text_atomically
+from evomerge.checkpoint.location import files_matching, fingerprint_files
+from evomerge.checkpoint.tensors import read_json
+from evomerge.checkpoint.writing import check_unused, new_folder
+from evomerge.errors import InputError, error_context
+from evomerge.merge.saved import SavedMerge
+from evomerge.run.history import History, to_json
+from evomerge.runtime.sqlite_cache import SqliteCache
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
+_MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"
+_RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml")
+_SECONDS_BETWEEN_BESTS = 5
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.model = path, path / "model"
+        self._state: dict[str, Any] = {}
+        self._best_kept_at = -math.inf
+        self._histories = {name: History(path / name) for name in (CANDIDATES, STEPS)}
+
+    @property
+    def began(self) -> datetime:
+        """When the first run here did. Prompts that tell the date keep this one, so that a later run can resume."""
+        return datetime.fromisoformat(self._state.setdefault("began", datetime.now().isoformat()))
+
+    def check(self) -> None:
+        """Refuses a folder that holds anything but a run."""
+        if (self.path / _MARKER).exists():
+            self._state = read_state(self.path)
+            return
+        # A search that was killed at once has left only these, and another run's cache is valid for any.
+        harmless = {self.path / ".lock", *self.path.glob(f"{_CACHE}*"), *self._drafts()}
+        if not (self.path.is_dir() and set(self.path.iterdir()) <= harmless):
+            check_unused(self.path)
+
+    @contextmanager
+    def claimed(self, recipe: dict[str, Any], fingerprints: dict[str, Any]) -> Iterator[None]:
+        """Locks the folder, and refuses it if it holds the work of a search with other fingerprints."""
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            except Timeout:
+                raise InputError(f"another search is running in {self.path}") from None
+        with lock:
+            self.check()
+            self._recipe, self._fingerprints = recipe, json.loads(to_json(fingerprints))
+            if self._has_work() and (changed := self._what_changed()):
+                raise InputError(
+                    f"{self.path} holds a run of another recipe, or on other weights or documents ({changed} differs). "
+                    f"Choose another --out; a copy of {_CACHE} in it saves the work that both runs share"
+                )
+            if self.model.exists() and self._model_fingerprint() not in map(
+                self._state.get, ("model", "earlier_model")
+            ):
+                raise InputError(
+                    f"{self.model} has changed since the search wrote it; move it, or choose another --out"
+                )
+            yield
+
+    def finished_result(self) -> dict[str, Any] | None:
+        """Returns the result if this search has finished here with the same budgets, and nothing is damaged."""
+        state = self._state
+        if not state.get("finished") or _budgets(state["recipe"]) != _budgets(self._recipe):
+            return None
+        records = self._record_fingerprints()
+        is_whole = state["records"] == records if state["format"] == FORMAT else RESULT in records
+        return read_json(self.path / RESULT) if is_whole and self.model.exists() else None
+
+    @contextmanager
+    def running(self) -> Iterator[SqliteCache]:
+        """Yields the work that earlier runs here have done. What a finished one found is first put in safety."""
+        with self.writing():
+            for draft in self._drafts():
+                shutil.rmtree(draft, ignore_errors=True)
+            if self._has_work() and (self._state.get("finished") or self._state["format"] != FORMAT):
+                self._keep_a_copy()
+            self._state.pop("inputs", None)
+            self._save(format=FORMAT, recipe=self._recipe, fingerprints=self._fingerprints, finished=False)
+            (self.path / CANDIDATES).touch()
+        with closing(SqliteCache(self.path / _CACHE)) as cache:
+            yield cache
+
+    def _has_work(self) -> bool:
+        histories = (self.path / name for name in (CANDIDATES, STEPS))
+        return "model" in self._state or any(file.exists() and file.stat().st_size for file in histories)
+
+    def _what_changed(self) -> str | None:
+        if self._state["format"] == FORMAT:
+            return _first_difference(self._state.get("fingerprints"), self._fingerprints)
+        # Format 1 holds the recipe with its paths, and fingerprints of the models.
+        old = self._state["recipe"] | {"models": self._state["inputs"]["models"]}
+        return _first_difference(*map(_without_paths, (old, self._recipe | {"models": self._fingerprints["models"]})))
+
+    def _keep_a_copy(self) -> None:
+        """The copy is a run folder without its model, which `apply` builds again."""
+        taken = [int(each.name) for each in self.path.glob(f"{_EARLIER}/*") if each.name.isdecimal()]
+        copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
+        with new_folder(copy) as draft:
+            for file in files_matching(self.path, (*_RECORDS, _MARKER, "report.html")):
+                (target := draft / file.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
+        log.info("The run that was in %s is kept in %s.", self.path, copy)
+
+    def _record_fingerprints(self) -> dict[str, str]:
+        files = files_matching(self.path, _RECORDS)
+        return {file.relative_to(self.path).as_posix(): fingerprint_files([file]) for file in files}
+
+    def writing(self) -> AbstractContextManager[None]:
+        return error_context(f"cannot write to {self.path}", OSError)
+
+    def record(self, history: str, line: dict[str, Any]) -> bool:
+        """Returns whether the line is new, and not one that an earlier run wrote."""
+        with self.writing():
+            return self._histories[history].add(line)
+
+    def keep_best(self, merge: Callable[[], SavedMerge]) -> None:
+        """Saves the best merge so far, every few seconds. While a run replays its history, the saved one is later."""
+        is_due = time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS
+        if is_due and not any(history.is_replaying() for history in self._histories.values()):
+            with self.writing():
+                write_text_atomically(self.path / "merge.yaml", merge().to_yaml())
+            self._best_kept_at = time.monotonic()
+
+    def finish(self, files: Mapping[str, str], write_model: Callable[[Path], None]) -> None:
+        with self.writing():
+            for history in self._histories.values():
+                history.finish()
+            self._replace_model(write_model)
+            for stale in self.path.glob("pareto/*.yaml"):
+                stale.unlink()
+            for name, text in files.items():
+                write_text_atomically(self.path / name, text)
+            self._save(records=self._record_fingerprints(), finished=True)
+
+    def _replace_model(self, write: Callable[[Path], None]) -> None:
+        with atomic_path(self.model, durable=True) as draft:
+            write(draft)
+            # If the run is killed here, the folder holds one of the two, and either is known to be the search's own.
+            earlier = self._model_fingerprint() if self.model.exists() else None
+            self._save(model=self._model_fingerprint(draft), earlier_model=earlier)
+
+    def _drafts(self) -> list[Path]:
+        return [draft for folder in ("", "pareto", _EARLIER) for draft in (self.path / folder).glob(DRAFTS)]
+
+    def _model_fingerprint(self, folder: Path | None = None) -> str:
+        return fingerprint_files(sorted(file for file in (folder or self.model).rglob("*") if file.is_file()))
+
+    def _save(self, **changes: Any) -> None:
+        self._state |= changes
+        write_text_atomically(self.path / _MARKER, to_json(self._state, indent=2) + "\n")
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    state = read_json(folder / _MARKER) if (folder / _MARKER).exists() else {}
+    if state.get("format") not in range(1, FORMAT + 1) or "recipe" not in state:
+        raise InputError(f"{folder} is not a run folder that this evomerge can read")
+    return state
+
+
+def _budgets(recipe: dict[str, Any]) -> list[Any]:
+    return [(part.get("candidates"), part.get("minutes")) for part in (recipe, *recipe["stages"])]
+
+
+def _without_paths(value: Any) -> Any:
+    """Also without budgets. A reward keeps the name of its function."""
+    if isinstance(value, dict):
+        return {key: _without_paths(value[key]) for key in value if key not in ("path", "candidates", "minutes")}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return value.partition(".py:")[2] if isinstance(value, str) and value.startswith(("/", "../")) else value
+
+
+def _first_difference(old: Any, new: Any, place: str = "") -> str | None:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        found = (_first_difference(old.get(key), new.get(key), f"{place}.{key}") for key in {**old, **new})
+        return next(filter(None, found), None)
+    return None if old == new else place.lstrip(".")

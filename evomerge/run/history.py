@@ -1,0 +1,55 @@
+"""A file of JSON lines that a resumed search writes again, without ever holding less than it did."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self._path, self._end = path, 0
+
+    def add(self, line: dict[str, Any]) -> bool:
+        """Returns whether the line is new. What followed an old line that it differs from is dropped."""
+        text = f"{to_json(line)}\n".encode()
+        with self._path.open("a+b", buffering=0) as file:
+            file.seek(self._end)
+            if is_new := file.read(len(text)) != text:
+                file.truncate(self._end)
+                if file.write(text) != len(text):
+                    file.truncate(self._end)
+                    raise OSError("No space left on device")
+        self._end += len(text)
+        return is_new
+
+    def is_replaying(self) -> bool:
+        """Returns whether the file holds lines of an earlier run that this one has not yet reached."""
+        return self._path.exists() and self._path.stat().st_size > self._end
+
+    def finish(self) -> None:
+        with self._path.open("ab") as file:
+            file.truncate(self._end)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Returns the lines that are whole and undamaged."""
+    lines = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: what is not a finite number becomes null."""
+
+    def plain(item: Any) -> Any:
+        if hasattr(item, "_asdict") or isinstance(item, dict):
+            return {key: plain(each) for key, each in (item if isinstance(item, dict) else item._asdict()).items()}
+        if isinstance(item, list | tuple):
+            return [plain(each) for each in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=indent, ensure_ascii=False)

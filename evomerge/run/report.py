@@ -1,0 +1,122 @@
+"""report.html: one file, drawn from nothing but the run folder."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from evomerge.atomic import write_text_atomically
+from evomerge.checkpoint.tensors import read_json
+from evomerge.errors import InputError, error_context
+from evomerge.merge.saved import Blend, Coefficient, LayerPath, SavedMerge, SavedStage
+from evomerge.run import figures
+from evomerge.run.folder import CANDIDATES, STEPS, read_state
+from evomerge.run.history import read_lines
+
+REPORT = "report.html"
+
+
+def write_report(folder: Path) -> Path:
+    state = read_state(folder)
+    result = read_json(folder / "result.json") if state.get("finished") and (folder / "result.json").exists() else None
+    steps: tuple[SavedStage, ...] = ()
+    with suppress(InputError):  # a search that has none yet, or a damaged one, writes it again
+        steps = SavedMerge.read(folder / "merge.yaml").stages
+    candidates, climbs = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
+    page = _TEMPLATES.get_template("report.html").render(
+        name=folder.resolve().name,
+        result=result,
+        panels=list(_panels(result)) if result and result["holdout"] else [],
+        candidates=len(candidates),
+        minutes=max((line["elapsed"] for line in candidates + climbs), default=0) / 60,
+        progress=list(_progress([stage["name"] for stage in state["recipe"]["stages"]], candidates, climbs)),
+        heat_maps=[heat for step in steps if isinstance(step, Blend) for heat in _heat_maps(step)],
+        paths=[(step, figures.path(step)) for step in steps if isinstance(step, LayerPath)],
+        unchanged=[step for step in steps if step.space == "unchanged"],
+        fronts=[_front(stage) for stage in (result["stages"] if result else []) if stage["pareto"]],
+    )
+    with error_context(f"cannot write to {folder}", OSError):
+        write_text_atomically(folder / REPORT, page)
+    return folder / REPORT
+
+
+def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The holdout's scores, overall and by task, each with where its interval lies on the panel's scale."""
+    holdout, lower = result["holdout"], {task["name"] for task in result["tasks"] if not task["higher_is_better"]}
+    models = [holdout["winner"], *holdout["rivals"]]
+    tables = [("fitness", "the weighted mean", [(m["fitness"], m["fitness_interval"], m["overall"]) for m in models])]
+    for task, metric in holdout["metrics"].items():
+        cells = [(m["scores"][task], m["intervals"][task], m["differences"].get(task)) for m in models]
+        tables.append(
+            (task, f"{metric}{' (lower is better)' * (task in lower)}, {holdout['documents'][task]} documents", cells)
+        )
+    for title, note, cells in tables:
+        known = [value for score, interval, _ in cells for value in (score, *interval) if value is not None]
+        low, span = min(known, default=0), max(known, default=0) - min(known, default=0) or 1
+        rows = [
+            {"name": model["name"], "score": score, "interval": interval, "lead": lead}
+            | {"marks": None if None in (score, *interval) else [100 * (v - low) / span for v in (score, *interval)]}
+            for model, (score, interval, lead) in zip(models, cells, strict=True)
+        ]
+        yield {"title": title, "note": note, "rows": rows}
+
+
+def _progress(stages: list[str], candidates: list[Any], climbs: list[Any]) -> Iterator[tuple[str, str]]:
+    for stage in stages:
+        if lines := [line for line in climbs if line["stage"] == stage]:
+            yield f"{stage}: {len(lines)} gradient steps", figures.warm_start(lines)
+        if lines := [line for line in candidates if line["stage"] == stage]:
+            by = " and ".join(sorted(set(lines[0]["ranked_by"].values())))
+            yield f"{stage}: {len(lines)} candidates, ranked by {by}", figures.candidates(lines)
+
+
+def _heat_maps(blend: Blend) -> Iterator[dict[str, Any]]:
+    tables: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+    for model, own in (*blend.models.items(), ("all models", blend.parameters)):
+        for parameter, coefficient in own.items():
+            if not isinstance(coefficient, bool | str):
+                tables[parameter][model] = _by_layer(coefficient)
+    for parameter, rows in tables.items():
+        columns = sorted({c for row in rows.values() for c in row}, key=lambda c: int(c) if c.isdecimal() else -1)
+        largest = max(abs(value) for row in rows.values() for value in row.values()) or 1
+        yield {
+            "title": f"{blend.name}: {parameter} in {blend.method}",
+            "columns": columns,
+            "rows": rows,
+            "largest": largest,
+        }
+
+
+def _by_layer(coefficient: Coefficient) -> dict[str, float]:
+    """The mean over each layer's tensors."""
+    if not isinstance(coefficient, dict):
+        return {"all layers": float(coefficient)}
+    values = defaultdict(list)
+    for tensor, value in coefficient.items():
+        values[tensor.split(".")[1] if tensor.startswith("layers.") else "ends"].append(float(value))
+    return {layer: fmean(each) for layer, each in values.items()}
+
+
+def _front(stage: dict[str, Any]) -> dict[str, Any]:
+    points = [point["scores"] | {"layers in the path": point["layers"]} for point in stage["pareto"]]
+    varying = [key for key in points[0] if len({point[key] for point in points}) > 1]
+    across, *others = varying if len(varying) > 1 else list(points[0])[:2]
+    return {"stage": stage, "charts": [(f"{up} against {across}", figures.front(points, across, up)) for up in others]}
+
+
+def _number(value: float | None, signed: bool = False) -> str:
+    return (
+        "no score"
+        if value is None
+        else f"{value:{'+' * signed}{'.3f' if abs(value) < 1e4 else '.3g'}}".replace("-", "−")
+    )
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters |= {"number": _number, "zip": zip}

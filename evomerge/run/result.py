@@ -1,0 +1,84 @@
+"""What a search found, as `result.json` holds it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from evomerge.fitness.document import Document
+from evomerge.optimize.pipeline import SearchResult
+from evomerge.optimize.plan import SearchPlan
+from evomerge.optimize.state import Finalist, StageOutcome
+from evomerge.run.folder import FORMAT
+
+
+def summarise(search_result: SearchResult, plan: SearchPlan, seconds: float) -> dict[str, Any]:
+    """Returns what result.json holds."""
+    verdict, unchanged = search_result.verdict, search_result.graph.unchanged_source
+    sentences = (
+        [f"The search found no merge better than {unchanged} alone, so the result has its weights, unchanged."]
+        if unchanged
+        else []
+    )
+    judged = (
+        verdict.sentence if verdict else "Nothing was held out, so there is no telling whether the merge is better."
+    )
+    sentences.append(re.sub(r"\b([Tt])he merge\b", r"\1he result", judged) if unchanged else judged)
+    for name, outcome in search_result.stages.items():
+        if not outcome.objective.standing(outcome.winner.evaluation)[0]:
+            sentences.append(f"No finalist of stage '{name}' met every floor; the closest trade-off was kept.")
+    for task, share in verdict.winner.cut_off.items() if verdict else []:
+        if share:
+            sentences.append(f"On {task}, {share:.1%} of its answers were cut off at the token limit.")
+    for task, count in verdict.truncated.items() if verdict else []:
+        if count:
+            sentences.append(f"On {task}, {count} held-out prompts were too long for the model, and were truncated.")
+    return {
+        "format": FORMAT,
+        "verdict": verdict.word if verdict else None,
+        "summary": " ".join(sentences),
+        "unchanged": unchanged,
+        "holdout": verdict and {k: v for k, v in asdict(verdict).items() if k not in ("word", "sentence")},
+        "stages": [_stage(name, outcome) for name, outcome in search_result.stages.items()],
+        "tasks": [
+            {
+                "name": task.name,
+                "metric": task.metric,
+                "higher_is_better": task.sign > 0,
+                "searched": len(task.documents),
+                "origin": _origin(task.documents),
+                "held_out": len(task.holdout),
+                "holdout_origin": _origin(task.holdout),
+            }
+            for task in plan.every_task()
+        ],
+        "seconds": round(seconds, 1),
+    }
+
+
+def front_file(stage: str, place: int) -> str:
+    return f"pareto/{stage}-{place + 1}.yaml"
+
+
+def _origin(documents: Sequence[Document]) -> str:
+    return " and ".join(sorted({lm_task.origin for lm_task in {document.lm_task for document in documents}}))
+
+
+def _stage(name: str, outcome: StageOutcome) -> dict[str, Any]:
+    def entry(finalist: Finalist) -> dict[str, Any]:
+        meets_floors, fitness = outcome.objective.standing(finalist.evaluation)
+        return {
+            "origin": finalist.origin,
+            "fitness": fitness,
+            "scores": finalist.evaluation.scores,
+            "layers": finalist.layers,
+            "meets_floors": meets_floors,
+        }
+
+    return {
+        "name": name,
+        "candidates": outcome.candidates,
+        "winner": entry(outcome.winner),
+        "finalists": [entry(finalist) for finalist in outcome.finalists],
+        "pareto": [entry(point) | {"merge": front_file(name, place)} for place, point in enumerate(outcome.front)],
+    }

@@ -1,0 +1,1 @@
+"""Where requests are answered: the result cache, sharding, and the executors."""

@@ -1,0 +1,89 @@
+"""The result cache. A search follows from its seed and these results, so running it again resumes it."""
+
+import marshal
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.requests import RESPONSE_TYPES, Gradient, GradientRequest, ModelOutput, Request
+from evomerge.merge.lazy import LazyModel
+from evomerge.runtime.clock import WorkClock
+from evomerge.runtime.codec import ModelCodec
+from evomerge.runtime.executor import Executor
+from evomerge.runtime.sharding import execute_in_shards
+from evomerge.runtime.sqlite_cache import SqliteCache
+
+
+class ResultCache:
+    """Returns outputs and gradients from its store, and has the executor compute only those that it lacks.
+
+    A result is keyed by the model's description and the requests' tokens, and is stored with the time that it took.
+    """
+
+    def __init__(
+        self, executor: Executor, codec: ModelCodec, store: SqliteCache, clock: WorkClock, may_shard: bool = True
+    ) -> None:
+        """Without `may_shard`, no model's requests are cut, which suits a single model on one device."""
+        self._may_shard = may_shard
+        self._executor, self._codec, self._store, self._clock = executor, codec, store, clock
+
+    def outputs(self, models: Sequence[LazyModel], requests: Sequence[Request]) -> Iterator[ModelOutput]:
+        """Yields each model's output in turn. One that arrives out of turn is stored at once."""
+        asked = _digest([tuple(request) for request in requests])
+        keys = [f"answers {self._name(model)} {asked}" for model in models]
+        distinct = dict(zip(keys, models, strict=True))
+        entries = {key: self._load(key) for key in distinct}
+        missing = [place for place, entry in enumerate(entries.values()) if entry is None]
+        computed = execute_in_shards(self._executor, list(distinct.values()), missing, requests, self._may_shard)
+        names = list(distinct)
+        types = [RESPONSE_TYPES[type(request)] for request in requests]
+        for key in keys:
+            while entries[key] is None:
+                place, output = next(computed)
+                entries[names[place]] = self._save(names[place], output)
+            responses, *times = _from_format_1(self._use(key, entries[key]))
+            yield ModelOutput([each and kind(*each) for kind, each in zip(types, responses, strict=True)], *times)
+
+    def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
+        """Returns a gradient."""
+        # An objective is told from others by its gradient at one point.
+        signature = request.objective(np.zeros(len(request.requests)))[1].tolist()
+        key = f"gradient {self._name(model)} {_digest([signature, [tuple(each) for each in request.requests]])}"
+        if (entry := self._load(key)) is None:
+            value, weights, scales = self._executor.gradient(model, request)
+            entry = self._save(key, [value, [[*at, each.tolist()] for at, each in weights.items()], scales.tolist()])
+        total, by_tensor, by_layer = self._use(key, entry)
+        return Gradient(total, {TensorKey(*at): np.array(each) for *at, each in by_tensor}, np.array(by_layer))
+
+    def _load(self, key: str) -> Any:
+        if (entry := self._store.get(key)) is not None:
+            self._clock.lap()  # replaying is no part of the next result's cost
+        return entry
+
+    def _save(self, key: str, content: Sequence[Any]) -> Any:
+        self._store.put(key, entry := [self._clock.lap(), content])
+        return entry
+
+    def _use(self, key: str, entry: Any) -> Any:
+        seconds, content = entry
+        self._clock.count(key, seconds)
+        return content
+
+    def _name(self, model: LazyModel) -> str:
+        return _digest(self._codec.encode(model))
+
+
+def _from_format_1(content: Sequence[Any]) -> Sequence[Any]:
+    """Run folders of format 1 hold an output's sums, greedy flags and completions as three lists."""
+    if len(content) == len(ModelOutput._fields):
+        return content
+    sums, greedy, completions, *times = content
+    return [[*(None if np.isnan(pair[0]) else pair for pair in zip(sums, greedy, strict=True)), *completions], *times]
+
+
+def _digest(value: Any) -> str:
+    # Version 2 writes equal values as equal bytes, whichever objects they share.
+    return xxhash.xxh3_128_hexdigest(marshal.dumps(value, 2))

@@ -1,1 +1,0 @@
-"""From a YAML file to checked settings, or to all its faults with their lines."""

@@ -1,1 +1,0 @@
-"""Engines in long-lived processes, on one machine or a Ray cluster."""
