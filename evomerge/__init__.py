@@ -1,4 +1,4 @@
-"""Evolutionary merging of language models."""
+"""Merges language models by evolutionary search."""
 
 from evomerge.api import apply, search
 from evomerge.errors import InputError

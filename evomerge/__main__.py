@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m evomerge`."""
+
 from evomerge.cli import main
 
 main()

@@ -1,4 +1,4 @@
-"""The Python interface. Each function imports what it needs when it runs, so that `import evomerge` is instant."""
+"""Defines the Python interface. Each function imports lazily, so that `import evomerge` is instant."""
 
 import os
 import threading
@@ -40,7 +40,7 @@ def search(
     with logging_to_stderr(quiet):
         validation = open_recipe(given, None if task_path is None else Path(task_path))
         folders = [each for each in validation.validated().locations.values() if each.path]
-        # Their fingerprints are remembered, and are taken while transformers and lm-eval are imported.
+        # Hash the local models while transformers and lm-eval are imported. The fingerprints are cached.
         (fingerprinting := threading.Thread(target=_fetch, args=[folders], daemon=True)).start()
         from evomerge.commands.search import search as run_search
         from evomerge.run.terminal import showing_progress
@@ -63,7 +63,7 @@ def apply(
 ) -> Applied:
     """Builds a saved merge, a run folder's merge or a mergekit config, as a checkpoint or an adapter.
 
-    `sources` gives the folders in which some of the sources now lie. An adapter that would miss more than
+    `sources` maps the name of a source model that has moved to its new folder. An adapter that would miss more than
     `max_error` of the merge's change to the base is refused.
     """
     if rank is not None and (not adapter or rank < 1):
@@ -76,10 +76,11 @@ def apply(
 
 
 def run_folder(recipe: Path | Mapping[str, Any], out: AnyPath | None) -> Path:
+    """Returns the run folder: `out` if it is given, and otherwise runs/<the recipe's name>."""
     return Path(out) if out else Path("runs") / (recipe.stem if isinstance(recipe, Path) else "recipe")
 
 
 def _fetch(locations: list[Any]) -> None:
     for location in locations:
-        with suppress(InputError, OSError):  # opening it will say so
+        with suppress(InputError, OSError):  # reported later, when the model is opened
             location.fetch()

@@ -1,4 +1,4 @@
-"""Writing a file or a folder so that it appears whole or not at all."""
+"""Writes files and folders atomically, so that they appear whole or not at all."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-DRAFTS = ".*.draft-*"  # what a killed process may leave beside its target
+DRAFTS = ".*.draft-*"  # matches the temporary folders that a killed process may leave behind
 
 
 @contextmanager
@@ -17,23 +17,23 @@ def atomic_path(target: Path, durable: bool = False) -> Iterator[Path]:
     """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # An empty folder cannot be replaced if it is a mounted volume, or if its parent is read-only. It is filled.
+    # An empty folder that is a mounted volume, or whose parent is read-only, cannot be replaced: it is filled instead.
     may_replace = os.access(target.parent, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
-    is_filled = target.is_dir() and not any(target.iterdir()) and (os.path.ismount(target) or not may_replace)
+    fill_in_place = target.is_dir() and not any(target.iterdir()) and (os.path.ismount(target) or not may_replace)
     with tempfile.TemporaryDirectory(
-        prefix=f".{target.name}.draft-", dir=target if is_filled else target.parent
-    ) as home:
-        yield (draft := Path(home, "new"))
+        prefix=f".{target.name}.draft-", dir=target if fill_in_place else target.parent
+    ) as scratch:
+        yield (draft := Path(scratch, "new"))
         if durable:
             for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
                 with file.open("ab") as opened:
                     os.fsync(opened.fileno())
-        if is_filled:
+        if fill_in_place:
             for each in list(draft.iterdir()):
                 os.replace(each, target / each.name)
             return
         if target.is_dir():
-            os.replace(target, Path(home, "old"))
+            os.replace(target, Path(scratch, "old"))
         os.replace(draft, target)
 
 

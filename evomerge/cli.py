@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that --help is instant."""
+"""Defines the command line. Each command imports what it needs when it runs, so that --help is instant."""
 
 import gc
 import io
@@ -194,13 +194,14 @@ def _is_a_reward_running() -> bool:
 
 
 def main() -> None:
+    """Runs the command line, and prints an `InputError` as a message with exit status 1 instead of a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not cost the result
+        sys.stdout.reconfigure(errors="backslashreplace")  # an unencodable name must not stop the result's printing
     os.environ.update(_QUIET_LIBRARIES | os.environ.copy())
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    # torch and transformers create a million lasting objects, which the collector would walk again and again.
+    # torch and transformers create a million long-lived objects, which the garbage collector would rescan often.
     gc.set_threshold(100_000)
     try:
         with logging_to_stderr():
@@ -211,6 +212,6 @@ def main() -> None:
     finally:
         if isinstance(stop := sys.exception(), SystemExit) and stop.code and _is_a_reward_running():
             sys.stderr.flush()
-            os._exit(int(stop.code))  # Python would wait for any pool of threads that the reward has started
-        if "triton" not in sys.modules:  # it would report what is never collected as leaked
-            gc.freeze()  # so that the collector does not walk them on the way out either
+            os._exit(int(stop.code))  # Python would wait for any thread pool that the reward function started
+        if "triton" not in sys.modules:  # Triton would report the frozen objects as leaked
+            gc.freeze()  # spares the garbage collector a scan of all objects at exit

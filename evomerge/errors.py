@@ -1,4 +1,4 @@
-"""The error that users see as a message rather than a traceback."""
+"""Defines the error that users see as a message rather than a traceback, and helpers that build its text."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,35 +9,37 @@ Place = tuple[str | int, ...]  # the keys that lead to a value in a file
 
 
 class Fault(NamedTuple):
-    """One thing that is wrong in a file, and where."""
+    """Describes one error in an input file, and the keys that lead to it."""
 
     place: Place
     message: str
     meant: str | None = None  # the name that a misspelt one is closest to
-    is_key: bool = False  # it is the place's last key that is unknown, and not its value
-    needs: tuple[str, ...] = ()  # keys or names whose absence alone would explain it
+    is_key: bool = False  # the last key of `place` is itself unknown, rather than its value being wrong
+    needs: tuple[str, ...] = ()  # keys or names whose absence would be enough to cause this fault
 
 
 class InputError(Exception):
-    """Something that the user gave us is wrong; the text names the cause."""
+    """Signals that the user's input is wrong. Its message names the cause."""
 
-    faults: Sequence[Fault] = ()  # where there are several causes
+    faults: Sequence[Fault] = ()  # the individual causes, if the error was raised by `Faults`
 
 
 class Faults:
-    """Collects what is wrong, so that the user hears of everything at once."""
+    """Collects input errors, so that all of them can be reported at once."""
 
     def __init__(self) -> None:
         self.found: list[Fault] = []
 
     @contextmanager
     def at(self, *place: str | int) -> Iterator[None]:
+        """Catches and records an `InputError` from the block, under the keys `place` unless it has its own faults."""
         try:
             yield
         except InputError as error:
             self.found += error.faults or [Fault(place, str(error))]
 
     def raise_any(self) -> None:
+        """Raises one `InputError` with all the recorded faults, if there are any."""
         if self.found:
             error = InputError("\n".join(fault.message for fault in self.found))
             error.faults = self.found
@@ -45,7 +47,7 @@ class Faults:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A hint to append to a message about an unknown name."""
+    """Returns a hint to append to a message about an unknown name: the closest known name, or a list of them."""
     names = sorted(known)
     if close := nearest(name, names):
         return f" Did you mean '{close}'?"
@@ -53,7 +55,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def unknown_name(place: Place, kind: str, name: str, known: Iterable[str]) -> Fault:
-    """Returns the fault of a name that is not among the known ones, with the nearest of those."""
+    """Returns the fault for a name that is not among the known ones, with the closest match as a suggestion."""
     names = list(known)
     return Fault(
         place, f"unknown {kind} '{name}'.{suggestion(name, names)}", nearest(name, names), kind == "key", (name,)
@@ -61,12 +63,13 @@ def unknown_name(place: Place, kind: str, name: str, known: Iterable[str]) -> Fa
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that is most similar to `name`, or None if none is close."""
     return next(iter(difflib.get_close_matches(name[:200], list(known), n=1)), None)
 
 
 @contextmanager
 def error_context(subject: str, *causes: type[Exception]) -> Iterator[None]:
-    """Report a library's failure on the user's input, or our own, as a fault of `subject`."""
+    """Re-raises an `InputError`, or one of `causes`, as an `InputError` whose message starts with `subject`."""
     try:
         yield
     except InputError as error:

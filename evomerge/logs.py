@@ -1,4 +1,4 @@
-"""Where the log goes while a command runs, and saying once that a quick way has failed."""
+"""Sends the package's log to stderr while a command runs, and warns once when a fast path falls back."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from evomerge.errors import first_line
 
 
 class _ToStderr(logging.Handler):
-    """Looks the stream up each time, because a progress bar replaces it."""
+    """Prints records to `sys.stderr`, which it looks up each time because a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(record.getMessage(), file=sys.stderr, flush=True)
@@ -17,7 +17,7 @@ class _ToStderr(logging.Handler):
 
 @contextmanager
 def logging_to_stderr(quiet: bool = False) -> Iterator[None]:
-    """If `quiet`, the caller's own logging settings decide."""
+    """Prints the package's log to stderr within the block. If `quiet`, the caller's logging settings apply."""
     log = logging.getLogger("evomerge")
     handlers, propagates, level = log.handlers, log.propagate, log.level
     if not quiet:

@@ -1,1 +1,1 @@
-"""One module for each command, which puts the other packages together for it."""
+"""Implements the commands, each in a module that combines the other packages."""

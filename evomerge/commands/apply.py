@@ -1,4 +1,4 @@
-"""Building a saved merge or a mergekit config."""
+"""Implements `evomerge apply`, which builds a saved merge or a mergekit config."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +28,7 @@ def apply(
     max_error: float,
     device: str | None,
 ) -> Applied:
+    """Writes the merge to `out` as a checkpoint or an adapter. `moved` maps source names to their new folders."""
     check_unused(out)
     chosen, graph = choose_device(device), open_merge(merge, moved)
     with error_context(f"cannot write {out}", OSError):
@@ -40,7 +41,7 @@ def apply(
 
 
 def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
-    """`path` is a saved merge, the folder that holds one, or a mergekit config."""
+    """Returns the merge graph of a saved merge, of the folder that holds one, or of a mergekit config."""
     file = read_yaml(path / "merge.yaml" if path.is_dir() else path, last_key_wins_with=MARK, room=ROOM_FOR_A_MERGE)
     if file.content.keys() & {"fitness", "genome"}:
         raise InputError(f"{path} describes a search; run `evomerge search` on it")
@@ -53,7 +54,8 @@ def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
 
 def _relocated(merge: SavedMerge, moved: Mapping[str, Path]) -> SavedMerge:
     known = merge.every_location()
-    for name in moved.keys() - known.keys():
+    if unknown := moved.keys() - known.keys():
+        name = next(iter(unknown))
         raise InputError(f"--source: the merge has no source '{name}'.{suggestion(name, known)}")
     folders = {known[name]: folder for name, folder in moved.items()}
 

@@ -1,4 +1,4 @@
-"""A merge as a PEFT adapter on its base."""
+"""Exports a merge as a PEFT LoRA adapter for its base model."""
 
 import math
 from functools import partial
@@ -29,13 +29,17 @@ from evomerge.run.model_card import model_card_files
 
 
 def export_adapter(graph: MergeGraph, device: torch.device, out: Path, rank: int | None, max_error: float) -> Applied:
-    """Matrices in layers become factors. Whatever else changed is saved whole."""
+    """Writes the merge to `out` as a LoRA adapter, unless its relative error would exceed `max_error`.
+
+    Changes to the layers' matrices become low-rank factors. Any other module that changed is saved whole.
+    """
     sources = graph.sources
     base, materializer = _base_of(sources), Materializer(device, torch.float32)
     lazy_tensors, originals = _with_head(dict(graph.result.items()), base), _with_head(dict(base.tensors), base)
     if {key: t.shape for key, t in lazy_tensors.items()} != {key: t.shape for key, t in originals.items()}:
         raise InputError("--adapter: the merge has other layers or another vocabulary than its base")
-    for setting in config_conflicts(base, sources.template):
+    if conflicts := config_conflicts(base, sources.template):
+        setting = next(iter(conflicts))
         raise InputError(f"--adapter: the merge's {setting} is not its base's, and an adapter cannot change that")
     config, named = base.whole(dict(zip(lazy_tensors, lazy_tensors, strict=True)))
     with init_empty_weights():
@@ -90,6 +94,7 @@ def export_adapter(graph: MergeGraph, device: torch.device, out: Path, rank: int
 
 
 def _base_of(sources: Sources) -> Source:
+    """Returns the adapter's base checkpoint: the merge's base, or else the one that all sources share."""
     bases = {source.location.base or source.location for source in sources.aligned.values()}
     location: Location | None = (
         sources.locations[sources.base] if sources.base else bases.pop() if len(bases) == 1 else None
@@ -101,7 +106,7 @@ def _base_of(sources: Sources) -> Source:
 
 
 def _with_head(lazy_tensors: dict[TensorKey, LazyTensor], base: Source) -> dict[TensorKey, LazyTensor]:
-    """PEFT treats a tied head as a module of its own."""
+    """Adds a tied LM head as a tensor of its own, because PEFT treats it as a separate module."""
     return (
         lazy_tensors
         if any(map(is_head, lazy_tensors)) or not base.by_token

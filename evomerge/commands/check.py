@@ -1,4 +1,4 @@
-"""Checking a recipe without running it."""
+"""Implements `evomerge check`, which validates and describes a recipe without running it."""
 
 import json
 import math
@@ -18,30 +18,31 @@ from evomerge.recipe.recipe import Recipe
 from evomerge.runtime.launch import check_options, count_local_workers, local_plan
 from evomerge.runtime.options import Options
 
-_RIGHT_OR_WRONG = ("acc", "acc_norm", "acc_bytes", "exact_match")
+_BINARY_METRICS = ("acc", "acc_norm", "acc_bytes", "exact_match")
 _USUAL_DISAGREEMENT = 0.2  # the share of documents that just one of two similar models gets right
 _CHOICES_SHOWN, _DOCUMENTS_MEASURED = 8, 200
 
 
 def check_recipe(validation: Validation[Recipe], options: Options) -> str:
-    """The recipe with its defaults filled in, and in comments what it will do and need."""
+    """Returns the recipe as YAML with its defaults filled in, and comments on what the search will do and need."""
     check_options(options)
     with validation.checking_further() as recipe:
         prepared = prepare(recipe, options)
     plan, sources = prepared.plan, prepared.plan.sources
     memory = local_plan(sources, plan.workload(), options)
-    notes = [line for task in plan.every_task() for line in ("", *_about(task))]
+    notes = [line for task in plan.every_task() for line in ("", *_describe_task(task))]
     notes += ["", *prepared.notes, *_sensitivity(plan.tasks), memory.describe()]
     if (workers := count_local_workers(memory, options)) > 1:
         notes.append(f"That is for each of {workers} workers.")
     notes.append(f"Disk for the result: up to {disk_needed(plan) / 1e9:.2f} GB.")
-    speaker = sources.output.tokenizer or sources.like
-    notes.append(f"The result takes its config from '{sources.like}', and its tokenizer from '{speaker}'.")
+    tokenizer_source = sources.output.tokenizer or sources.like
+    notes.append(f"The result takes its config from '{sources.like}', and its tokenizer from '{tokenizer_source}'.")
     filled = to_yaml(recipe.filled())
     return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
 
 
-def _about(task: Task) -> Iterator[str]:
+def _describe_task(task: Task) -> Iterator[str]:
+    """Yields the lines that describe a task: its metric, its size, its first prompt, and any truncation."""
     document, origin = task.documents[0], task.documents[0].lm_task.origin
     yield (
         f"{task.name}: {task.metric} ({'higher' if task.sign > 0 else 'lower'} is better) on {origin}, "
@@ -64,7 +65,7 @@ def _about(task: Task) -> Iterator[str]:
 
 
 def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:
-    """The first prompt and the texts that are scored after it, decoded from their tokens."""
+    """Returns the document's first prompt and the continuations scored after it, decoded from their tokens."""
     decode, requests = (
         document.lm_task.request_tokenizer.tokenizer.decode,
         [each[0] for each in document.requests() if each],
@@ -80,18 +81,19 @@ def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:
     return decode(pairs[0][0]), [decode(whole).removeprefix(decode(context)) for context, whole in pairs]
 
 
-def _sensitivity(every: Sequence[Task]) -> Iterator[str]:
-    if not all(task.holdout for task in every):
+def _sensitivity(all_tasks: Sequence[Task]) -> Iterator[str]:
+    """Yields the lines that say how small a gain the holdout can detect."""
+    if not all(task.holdout for task in all_tasks):
         yield "Nothing is held out, so there will be no verdict."
         return
-    tasks = [task for task in every if task.settings.weight]
+    tasks = [task for task in all_tasks if task.settings.weight]
     if not can_judge(tasks):
         yield (
             f"The verdict will be inconclusive: the holdout needs {LEAST_FAMILIES} independent documents or groups, "
             "and two in each task."
         )
         return
-    is_accuracy = all(task.metric in _RIGHT_OR_WRONG for task in tasks)
+    is_accuracy = all(task.metric in _BINARY_METRICS for task in tasks)
     spread = math.sqrt(_USUAL_DISAGREEMENT) if is_accuracy else 1.0
     gain = spread * detectable_gain(tasks)
     alone = [f"{spread * detectable_gain([task]):.2f} on {task.name} alone" for task in tasks if can_judge([task])]

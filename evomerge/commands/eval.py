@@ -1,4 +1,4 @@
-"""Scoring models on a recipe's tasks."""
+"""Implements `evomerge eval`, which scores models on a recipe's tasks."""
 
 import gc
 import logging
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 def score_models(
     recipe: Recipe, models: Sequence[str], options: Options, holdout: bool = False
 ) -> dict[str, dict[str, float]]:
-    """Each model is a name in the recipe, a folder, a hub id or a saved merge."""
+    """Returns {model: {task: score}}. Each model is a name in the recipe, a folder, a hub id or a saved merge."""
     if holdout and not recipe.fitness.holdout:
         raise InputError("--holdout: the recipe holds nothing out")
     graphs = {model: _open(model, recipe) for model in models}
@@ -66,7 +66,7 @@ def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -
     plan = local_plan(sources, Workload(answer_lengths(tasks), model=graph.result), options)
     executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
     executor.prefer([])  # each tensor is needed only once
-    store = SqliteCache()
-    evaluator = Evaluator(ResultCache(executor, ModelCodec(sources), store, WorkClock(), may_shard=False), store)
+    cache = SqliteCache()
+    evaluator = Evaluator(ResultCache(executor, ModelCodec(sources), cache, WorkClock(), may_shard=False), cache)
     batches = [DocumentBatch(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
     return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""].scores

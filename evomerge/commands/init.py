@@ -1,4 +1,4 @@
-"""Writing a first recipe."""
+"""Implements `evomerge init`, which writes a starter recipe."""
 
 import json
 import os
@@ -18,19 +18,19 @@ _ROWS_TO_GUESS_FROM = 100_000
 
 
 def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str | None:
-    """Returns the base that it found."""
+    """Writes a commented recipe for these models and data files, and returns their common base model, if any."""
     if out.exists():
         raise InputError(f"{out} already exists; choose another --out")
     # A shell turns `--data *.csv` into one option and further arguments.
-    strays = [model for model in models if suffix_of(model) in SUFFIXES and Path(model).is_file()]
-    data, faults = [*data, *map(Path, strays)], Faults()
-    locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in strays))
+    data_files = [model for model in models if suffix_of(model) in SUFFIXES and Path(model).is_file()]
+    data, faults = [*data, *map(Path, data_files)], Faults()
+    locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in data_files))
     if not locations:
         raise InputError("name at least one model")
-    lines, tasks = [], list[str]()
+    lineages, tasks = [], list[str]()
     for location in locations:
         with faults.at():
-            lines.append(lineage(location))
+            lineages.append(lineage(location))
     for name, file in zip(
         short_names([Location(path=Path(str(file).removesuffix(".gz")).with_suffix("")) for file in data]),
         data,
@@ -40,7 +40,8 @@ def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str 
             tasks += _task(name, file, _relative(file, out))
     faults.raise_any()
     # Hub ids are compared without their revisions, and a model is not its own base.
-    shared = (each for each in lines[0][len(lines) == 1 :] if all(str(each) in map(str, line) for line in lines))
+    ancestors = lineages[0][1:] if len(lineages) == 1 else lineages[0]
+    shared = (each for each in ancestors if all(str(each) in map(str, chain) for chain in lineages))
     base = next(shared, None)
     tuned = [location for location in locations if location != base or len(locations) <= 2]
 
@@ -79,6 +80,7 @@ _PLACEHOLDER = (
 
 
 def _task(name: str, file: Path, path: str) -> Iterator[str]:
+    """Yields the YAML lines of the task that is guessed from a data file."""
     rows = [row.cells for row in islice(read_rows(file), _ROWS_TO_GUESS_FROM)]
     yield from (f"    - name: {_scalar(name)}", f"      data: {_scalar(path)}")
     with error_context(str(file)):
@@ -88,6 +90,7 @@ def _task(name: str, file: Path, path: str) -> Iterator[str]:
 
 
 def _relative(path: Path, recipe: Path) -> str:
+    """Returns a path as the recipe should give it: relative to the recipe, or absolute if it is far away."""
     relative = os.path.relpath(path.resolve(), recipe.resolve().parent)
     if relative.startswith("../../"):
         return str(path.resolve())
@@ -95,6 +98,7 @@ def _relative(path: Path, recipe: Path) -> str:
 
 
 def _scalar(text: str) -> str:
+    """Returns the text as a YAML scalar, quoted unless it is safe without quotes."""
     is_plain = re.fullmatch(r"[A-Za-z./][\w./@-]*", text) and not re.fullmatch(
         r"(?i)true|false|null|\.(nan|inf|\d.*)", text
     )

@@ -1,4 +1,4 @@
-"""Guessing a task from a file's columns. What cannot be told is left as ???, which `check` refuses."""
+"""Guesses a task from a data file's columns. What cannot be guessed is written as ???, which `check` refuses."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from evomerge.fitness.files.templates import as_text
 from evomerge.fitness.settings import UNSETTLED
 
 _ANSWERS = ("answer", "label", "target", "output", "response", "completion", "chosen", "category", "class")
-_PROMPTS = ("instruction", "context", "input", "prompt", "question", "query", "sentence", "text")  # in their order
+_PROMPTS = ("instruction", "context", "input", "prompt", "question", "query", "sentence", "text")  # in prompt order
 _CHOICES = ("choices", "options")
 _MOST_CHOICES, _MOST_WORDS_TO_MATCH = 20, 5
 PROMPT_ADVICE = "word it as the models were trained; {{name}} stands for a column"
@@ -21,7 +21,7 @@ Rows = list[dict[str, Any]]
 
 
 class Guess(NamedTuple):
-    """One key of a task, with the comment that goes beside it."""
+    """Holds one guessed key of a task, its value, and the comment to write beside it."""
 
     key: str
     value: str | list[str]
@@ -29,7 +29,7 @@ class Guess(NamedTuple):
 
 
 def guess_task(rows: Rows) -> Iterator[Guess]:
-    """Yields the keys of a task for these rows."""
+    """Yields the task settings (prompt, answer, choices and so on) that these rows suggest."""
     cells = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
     texts = {name: [as_text(cell).strip() for cell in column] for name, column in cells.items()}
     for name, column in texts.items():
@@ -45,11 +45,11 @@ def guess_task(rows: Rows) -> Iterator[Guess]:
     others = [name for name in columns if name != answer]
     known = [name for each in _PROMPTS for name in others if name.casefold() == each]
     prose = [name for name in others if sum(" " in text for text in texts[name]) > len(rows) / 2]
-    asked = others if len(others) == 1 else known if set(prose) <= set(known) else []
-    if asked:
-        unused = [name for name in others if name not in asked]
+    prompt_columns = others if len(others) == 1 else known if set(prose) <= set(known) else []
+    if prompt_columns:
+        unused = [name for name in others if name not in prompt_columns]
         advice = PROMPT_ADVICE + (f"; not used: {unused}" if unused and answer else "")
-        yield Guess("prompt", _template(asked, answer, texts), advice)
+        yield Guess("prompt", _template(prompt_columns, answer, texts), advice)
     else:
         yield Guess("prompt", UNSETTLED, f"{PROMPT_ADVICE}, and the columns are {list(texts)}")
     if answer is None:
@@ -82,7 +82,7 @@ def _answer_column(columns: list[str], texts: dict[str, list[str]]) -> str | Non
 
 
 def _labels(answers: list[str]) -> list[str]:
-    """The few answers that recur, each in its commonest spelling."""
+    """Returns the distinct answers, each in its commonest spelling, if they are few enough to be class labels."""
     spellings = {text.casefold(): text for text, _ in reversed(Counter(filter(None, answers)).most_common())}
     return sorted(spellings.values()) if 2 <= len(spellings) <= min(_MOST_CHOICES, len(answers) / 4) else []
 
@@ -93,11 +93,12 @@ def _is_free_text(answers: list[str]) -> bool:
 
 
 def _template(columns: list[str], answer: str | None, texts: dict[str, list[str]]) -> str:
+    """Returns a Jinja prompt template that joins these columns and ends with a cue for the answer."""
     parts = []
     for place, name in enumerate(columns):
         cell = name if name.isidentifier() and name != "row" else f"row[{json.dumps(name, ensure_ascii=False)}]"
         part = ("\n\n" if place else "") + "{{" + cell + "}}"
         parts.append(part if all(texts[name]) or not place else f"{{% if {cell} %}}{part}{{% endif %}}")
-    # A column that is called the prompt is taken to be worded already.
-    is_worded = [name.casefold() for name in columns] == ["prompt"]
-    return "".join(parts) + ("" if is_worded or answer is None else f"\n{re.sub(r'[{}]', '', answer).capitalize()}:")
+    # A column that is named "prompt" is taken to be a complete prompt, which needs no cue.
+    is_complete = [name.casefold() for name in columns] == ["prompt"]
+    return "".join(parts) + ("" if is_complete or answer is None else f"\n{re.sub(r'[{}]', '', answer).capitalize()}:")

@@ -1,4 +1,4 @@
-"""Everything that can be done and checked before weights load."""
+"""Does the setup and the checks of a search that need no loaded weights."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -23,15 +23,18 @@ from evomerge.runtime.options import Options
 
 
 class PreparedSearch(NamedTuple):
-    """A search that is ready to run."""
+    """Holds a search that is checked and ready to run."""
 
     plan: SearchPlan
-    tokenizer: Any  # the result's
-    notes: list[str]  # what the user should know, though the search can run
+    tokenizer: Any  # the merged model's tokenizer
+    notes: list[str]  # warnings that do not stop the search
 
 
 def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> PreparedSearch:
-    """Opens the sources and loads the tasks. After a fault it goes on with what is left, to report all at once."""
+    """Opens the source models, loads the tasks and plans the search.
+
+    After an input error it goes on with what is left, so as to report all errors at once.
+    """
     faults, stages, now = Faults(), recipe.filled_stages(), now or datetime.now()
     sources, tokenizer, notes = _open_sources(recipe, faults), None, []
     with faults.at("models", sources.like), error_context(f"model '{sources.like}'"):
@@ -72,7 +75,7 @@ def task_loader(recipe: Recipe, sources: Sources, tokenizer: Any, options: Optio
 
 
 def disk_needed(plan: SearchPlan) -> int:
-    """Returns the bytes of the deepest result that the stages allow."""
+    """Returns the size in bytes of the deepest merged model that the stages can produce."""
     return bytes_needed(plan.sources, plan.depths()[plan.stages[-1].name])
 
 

@@ -1,4 +1,4 @@
-"""`evomerge search`: from a recipe to a finished run folder."""
+"""Implements `evomerge search`, which turns a recipe into a finished run folder."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ def search(
     progress: Callback,
     on_generation: Callable[[Generation], object] | None,
 ) -> Run:
-    """Runs or resumes the recipe's search in `out`. One that has finished there is returned as it is."""
+    """Runs or resumes the recipe's search in `out`. If it has already finished there, returns the saved result."""
     began, recipe, folder = time.monotonic(), validation.validated(), RunFolder(out)
     check_options(options)
     folder.check()
@@ -76,11 +76,11 @@ def _run(
     plan = prepared.plan
     check_disk_space(folder.path, disk_needed(plan))
     check_embeddings(plan.sources)
-    with folder.running() as store:
+    with folder.running() as cache:
         write_report(folder.path)
         with launch(plan.sources, prepared.tokenizer, plan.workload(), options) as executor:
             clock = WorkClock()
-            evaluator = Evaluator(ResultCache(executor, ModelCodec(plan.sources), store, clock), rewards=store)
+            evaluator = Evaluator(ResultCache(executor, ModelCodec(plan.sources), cache, clock), rewards=cache)
             estimate = TimeEstimate(Pipeline(plan, evaluator, executor, callback).planned_work(), began)
             result = Pipeline(plan, evaluator, executor, CallbackList(callback, estimate)).run(clock)
 

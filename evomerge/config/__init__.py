@@ -1,1 +1,1 @@
-"""Reading YAML, and validating it into settings or into faults with their lines."""
+"""Reads YAML files and validates them into settings, reporting each error with its line."""

@@ -1,4 +1,4 @@
-"""The base of all settings."""
+"""Defines the pydantic base class of all settings, and helpers for their validators."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ MOST_FAULTS = 50
 
 
 class Invalid(ValueError):
-    """What a validator raises for several faults, or for one further in. The places start from its own value."""
+    """Lets a validator report several faults, or a nested one. Their places are relative to the validated value."""
 
     def __init__(self, faults: Sequence[Fault]) -> None:
         super().__init__(" ".join(fault.message for fault in faults))
@@ -20,6 +20,8 @@ class Invalid(ValueError):
 
 
 class Settings(BaseModel):
+    """Serves as the base of all settings: a frozen model that refuses unknown keys and suggests the closest one."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
@@ -34,10 +36,12 @@ class Settings(BaseModel):
 
 
 def folder_of(info: ValidationInfo) -> Path:
+    """Returns the folder of the file that is being validated, or the working directory if there is none."""
     return Path((info.context or {}).get("folder", ""))
 
 
 def beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    """Resolves a path relative to the folder of the file that is being validated."""
     return (folder_of(info) / path.expanduser()).resolve()
 
 

@@ -1,4 +1,7 @@
-"""Validating a file. What is faulty is corrected or set aside and the rest checked again, so no fault hides another."""
+"""Validates a YAML file against a pydantic model, and reports all of its errors at once.
+
+A faulty value is corrected or left out and the rest is validated again, so that no error hides another.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,12 +19,14 @@ _MOST_ROUNDS = 12
 
 
 class Validation(Generic[S]):
+    """Holds the result of validating a file: its faults, and the settings that could be salvaged from it."""
+
     def __init__(self, kind: type[S], file: YamlFile) -> None:
         self.file, self._faults = file, list[Fault]()
         self._keys: dict[Place, str] = {}  # what a misspelt key or value was probably meant to be
         self._values: dict[Place, str] = {}
         self._left_out: set[Place] = set()
-        self._values_left_out: set[Place] = set()  # those of them whose keys are known
+        self._values_left_out: set[Place] = set()  # those left out for a bad value, not an unknown key
         self._origins: dict[Place, Place] = {}
         self._names_left_out: set[str] = set()
         self._salvaged: S | None = None
@@ -38,12 +43,13 @@ class Validation(Generic[S]):
             content = self._edited(file.content, (), ())
 
     def validated(self) -> S:
+        """Returns the settings, or raises an `InputError` that lists every fault with its line."""
         with self.checking_further() as settings:
             return settings
 
     @contextmanager
     def checking_further(self) -> Iterator[S]:
-        """Yields what could be made of the file. Its own faults are reported with those that the block finds."""
+        """Yields the salvaged settings for more checks, then raises the file's faults together with the block's."""
         faults = list(self._faults)
         if self._salvaged is not None:
             try:
@@ -63,7 +69,7 @@ class Validation(Generic[S]):
         gaps, names = set(self._values_left_out), set(self._names_left_out)
         for fault in _faults_in(error, content):
             origin, value = self._origin(fault.place), _value_at(content, fault.place)
-            # What lies around or relies on something that was left out may be wrong for that reason alone.
+            # A value that contains or needs something that was left out may fail only for that reason.
             if names.isdisjoint(fault.needs) and not any(gap[: len(origin)] == origin for gap in gaps):
                 self._faults.append(fault._replace(place=origin))
             corrections = self._keys if fault.is_key else self._values
@@ -80,9 +86,14 @@ class Validation(Generic[S]):
                 self._names_left_out.update([str(value["name"])] if _has(value, "name") else [])
 
     def _origin(self, place: Place) -> Place:
+        """Maps a place in the edited content back to its place in the file."""
         return self._origins.get(place, place)
 
     def _edited(self, value: Any, old: Place, new: Place) -> Any:
+        """Returns the value with the corrections applied and the faulty parts left out.
+
+        `old` is its place in the file, and `new` is its place in the edited content.
+        """
         self._origins[new] = old
         if isinstance(value, dict):
             names: dict[Any, Any] = {
@@ -105,12 +116,12 @@ def _faults_in(error: ValidationError, content: Any) -> list[Fault]:
             of_type.setdefault(place, _fault_of(place, detail))
         else:
             specific.append(_fault_of(place, detail))
-    # Of a value that may take several forms, only the form that it was meant to have is worth a word.
+    # A union fails once for each member. Drop its type errors if one member gave a more specific fault.
     return specific + [f for f in of_type.values() if all(s.place[: len(f.place)] != f.place for s in specific)]
 
 
 def _place_in(content: Any, location: Sequence[str | int]) -> Place:
-    """The user's own keys, without pydantic's labels for the members of a union."""
+    """Returns the keys of an error's location that are in the file, without pydantic's labels for union members."""
     place: Place = ()
     for step in location:
         if _has(content, step):
@@ -129,7 +140,7 @@ def _value_at(content: Any, place: Place) -> Any:
 
 
 def _fault_of(place: Place, detail: Any) -> Fault:
-    """Puts one of pydantic's errors into words."""
+    """Converts one of pydantic's errors into a fault with a readable message."""
     message, given = str(detail["msg"]).removeprefix("Value error, "), detail["input"]
     if detail["type"] == "too_short" and detail["ctx"]["min_length"] == 1:
         return Fault(place, "it must not be empty")

@@ -1,4 +1,4 @@
-"""Reading a YAML file with its lines, within limits of size, and writing one that reads back the same."""
+"""Reads YAML files with line numbers and size limits, and writes YAML that reads back unchanged."""
 
 import re
 from collections.abc import Hashable
@@ -12,17 +12,19 @@ from evomerge.errors import InputError, Place
 MAX_FILE_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
-ROOM_FOR_A_MERGE = 16  # times the size and the values: a large mixture of experts has a million coefficients
+ROOM_FOR_A_MERGE = 16  # multiplies the size limits: a large mixture of experts has a million coefficients
 
 
 class YamlFile(NamedTuple):
+    """Holds the content of a YAML file, and the node tree that gives its line numbers."""
+
     name: str
-    folder: Path  # that its paths start from
+    folder: Path  # relative paths in the file start from here
     content: dict[str, Any]
     tree: yaml.Node | None = None
 
     def line(self, place: Place) -> int | None:
-        """Of the value at this place, or of the nearest one around it."""
+        """Returns the line number of the value at `place`, or else of the nearest value that encloses it."""
         node, line = self.tree, None
         for step in place:
             if isinstance(node, yaml.MappingNode):
@@ -44,7 +46,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     last_key_wins = False
 
     def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
-        """Labels such as no, 007, 12:30 or a date stay as they were typed."""
+        """Keeps scalars such as no, 007, 12:30 or a date as strings, since they may be labels."""
         tag = str(super().resolve(kind, value, implicit))
         is_text = tag.endswith(":timestamp") or (tag.endswith(":bool") and value.lower() not in ("true", "false"))
         is_text |= tag.endswith((":int", ":float")) and bool(re.match(r"[-+]?0\d|.*:", value))
@@ -61,7 +63,11 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 def read_yaml(path: Path, last_key_wins_with: str | None = None, room: int = 1) -> YamlFile:
-    """A file that has the key `last_key_wins_with` may give a key twice, and the last one counts."""
+    """Reads a YAML mapping, and raises `InputError` if it is malformed or too large.
+
+    Duplicate keys are refused, unless the file has the top-level key `last_key_wins_with`: then the last one counts.
+    `room` multiplies the limits on bytes and values.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(room * MAX_FILE_BYTES + 1)
@@ -82,7 +88,7 @@ def read_yaml(path: Path, last_key_wins_with: str | None = None, room: int = 1) 
 
 
 def _check_size(content: bytes, path: Path, most: int) -> None:
-    """Counts values with aliases expanded, before anything is built."""
+    """Refuses too deep a nesting or too many values, counting aliases as expanded, before anything is built."""
     values, anchored = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(content, _Loader):
@@ -107,4 +113,5 @@ class _Dumper(yaml.SafeDumper):
 
 
 def to_yaml(document: Any) -> str:
+    """Returns the document as YAML, with its keys in their given order."""
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=False, width=120)

@@ -1,1 +1,1 @@
-"""The recipe file."""
+"""Defines and loads recipes, the YAML files that describe a search."""

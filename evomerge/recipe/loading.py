@@ -1,4 +1,4 @@
-"""Opening what a user gives as a recipe: a file of ours or of mergekit-evolve's, or a mapping."""
+"""Loads a recipe from an evomerge file, a mergekit-evolve config or a mapping."""
 
 import json
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from evomerge.recipe.recipe import Recipe
 
 
 def open_recipe(given: Path | Mapping[str, Any], task_path: Path | None = None) -> Validation[Recipe]:
+    """Reads a recipe and returns its validation. `task_path` overrides the recipe's folder of lm-eval tasks."""
     if isinstance(given, Mapping):
         file = YamlFile("the recipe", Path.cwd(), json.loads(json.dumps(dict(given), default=str)))
     else:

@@ -1,4 +1,4 @@
-"""A recipe: the models, the fitness and the stages."""
+"""Defines the recipe, checks that its parts are consistent, and fills in its defaults."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
@@ -17,12 +17,12 @@ from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.stage import KEYS_OF_SPACE, Stage
 
 BASE = "base"
-MOST_PARTS = 256  # models, or stages
+MOST_PARTS = 256  # the limit on the number of models, and on the number of stages
 _DEFAULT_STAGE = {"name": "merge", "space": "parameters"}
 
 
 def _with_method(stage: Any, base: Any) -> Any:
-    """Without a base there are no task vectors, so a blend that names no method averages the models."""
+    """Defaults a parameter-space stage to `linear` if there is no base, since there are then no task vectors."""
     is_blend = isinstance(stage, dict) and stage.get("space") == "parameters"
     return {"method": "linear"} | stage if is_blend and not base else stage
 
@@ -44,6 +44,8 @@ Reference = Annotated[Location, BeforeValidator(_locate, json_schema_input_type=
 
 
 class Recipe(Settings):
+    """Describes a search: the models to merge, the tasks that measure fitness, the stages and the output."""
+
     base: Reference | None = None
     models: dict[str, Reference] = Field(min_length=1, max_length=MOST_PARTS)
     fitness: FitnessSettings
@@ -54,14 +56,19 @@ class Recipe(Settings):
 
     @property
     def base_name(self) -> str | None:
+        """Returns the base model's name among the sources, or None if the recipe has no base."""
         return BASE if self.base else None
 
     @property
     def locations(self) -> dict[str, Location]:
+        """Returns the location of each source model by name, including the base."""
         return ({BASE: self.base} if self.base else {}) | self.models
 
     def filled_stages(self) -> list[Stage]:
-        """The stages, each with its models named."""
+        """Returns the stages, or the default stage, with `models` filled in.
+
+        A stage that names no models takes the previous stage's result and all of the recipe's models.
+        """
         stages: list[Stage] = []
         for stage in self.stages or [Stage.model_validate(_with_method(_DEFAULT_STAGE, self.base))]:
             models = stage.models or [*(previous.name for previous in stages[-1:]), *self.models]
@@ -70,14 +77,13 @@ class Recipe(Settings):
 
     @property
     def is_default_search(self) -> bool:
-        """Whether the stages, if there are any, say no more than a name and a budget."""
+        """Returns whether the stages equal the default stage in all but name and budget."""
         ours, default = (each.filled_stages() for each in (self, self.model_copy(update={"stages": None})))
         unimportant = {"name", "candidates", "minutes"}
         return [stage.model_dump(exclude=unimportant) for stage in ours] == [default[0].model_dump(exclude=unimportant)]
 
     def filled(self) -> dict[str, Any]:
-        """The recipe as plain values, with its defaults filled in."""
-
+        """Returns the recipe as plain values, with its defaults filled in."""
         stages = []
         for stage in self.filled_stages():
             others = set().union(*(keys for space, keys in KEYS_OF_SPACE.items() if space != stage.space))
@@ -138,7 +144,10 @@ class Recipe(Settings):
 
 
 def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
-    """With the shared keys moved into the tasks, which have too many keys to list those left at their defaults."""
+    """Returns the fitness as plain values, with the shared keys moved into each task.
+
+    A task has too many keys to list them all, so those at their defaults are left out, except `weight`.
+    """
     tasks = [task.model_dump(mode="json", exclude_defaults=True) | {"weight": task.weight} for task in fitness.filled()]
     return fitness.model_dump(mode="json", exclude_none=True, exclude=set(SharedSettings.model_fields)) | {
         "tasks": tasks
@@ -146,6 +155,7 @@ def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
 
 
 def recipe_schema() -> dict[str, Any]:
+    """Returns the JSON Schema of a recipe, with the names of the merge methods and optimizers."""
     schema = Recipe.model_json_schema()
     stage = schema["$defs"]["Stage"]["properties"]
     stage["method"]["enum"], stage["optimizer"]["enum"] = sorted(METHODS), sorted(OPTIMIZERS)

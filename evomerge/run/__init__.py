@@ -1,1 +1,1 @@
-"""The run folder, and all that a search shows: progress, the result, the report and the model card."""
+"""Manages the run folder and the output of a search: progress, the result, the report and the model card."""

@@ -1,4 +1,4 @@
-"""The report's charts, each as an image that the page holds within itself."""
+"""Draws the report's charts, each as an SVG data URI that the page embeds."""
 
 import base64
 import io
@@ -28,11 +28,12 @@ _STYLE = {
 
 
 def candidates(lines: Sequence[Line]) -> str:
-    sound = [line for line in lines if line["fitness"] is not None]
-    with _subspace("minutes of work", "fitness on the generation's sample") as (axes, image):
-        dots = sound[:: 1 + len(sound) // _MOST_DOTS]
+    """Returns a chart of each candidate's fitness, and each generation's median, against time."""
+    scored = [line for line in lines if line["fitness"] is not None]
+    with _chart("minutes of work", "fitness on the generation's sample") as (axes, image):
+        dots = scored[:: 1 + len(scored) // _MOST_DOTS]
         axes.plot(*_against_time(dots, "fitness"), ".", color=COLOURS[0], alpha=0.35, label="a candidate")
-        generations = [list(each) for _, each in groupby(sound, lambda line: line["generation"])]
+        generations = [list(each) for _, each in groupby(scored, lambda line: line["generation"])]
         medians = [np.median([line["fitness"] for line in each]) for each in generations]
         axes.plot([each[-1]["elapsed"] / 60 for each in generations], medians, "-", color=COLOURS[1], label="median")
         axes.figure.legend(loc="outside upper right", ncols=2)
@@ -40,7 +41,8 @@ def candidates(lines: Sequence[Line]) -> str:
 
 
 def warm_start(lines: Sequence[Line]) -> str:
-    with _subspace("minutes of work", "log-likelihood of the answers") as (axes, image):
+    """Returns a chart of each gradient step's log-likelihood, and its moving average, against time."""
+    with _chart("minutes of work", "log-likelihood of the answers") as (axes, image):
         minutes, values = _against_time(lines, "likelihood")
         axes.plot(minutes, values, ".", color=COLOURS[0], alpha=0.35, label="a step")
         means = [np.mean(values[max(0, end - 9) : end + 1]) for end in range(len(values))]
@@ -50,22 +52,26 @@ def warm_start(lines: Sequence[Line]) -> str:
 
 
 def path(route: LayerPath) -> str:
-    """As in the paper: a step's place is its layer, its colour its model, and its size the scale of its hop."""
-    with _subspace("step of the path", "layer in its model") as (axes, image):
+    """Returns a chart of a data-flow merge's layer path, as in Evolutionary Optimization of Model Merging Recipes.
+
+    A marker's height is the layer, its colour is the model, and its size is the scale of the layer's input.
+    """
+    with _chart("step of the path", "layer in its model") as (axes, image):
         axes.plot([hop.layer for hop in route.path], color="#c5ccd2", zorder=1)
-        names, task_result = list(dict.fromkeys(hop.model for hop in route.path)), []
+        names, handles = list(dict.fromkeys(hop.model for hop in route.path)), []
         for number, name in enumerate(names):
             steps, hops = zip(*((step, hop) for step, hop in enumerate(route.path) if hop.model == name), strict=True)
-            sizes, look = [36 * min(hop.scale, 3) ** 2 for hop in hops], {"color": COLOURS[number % len(COLOURS)]}
-            axes.scatter(steps, [hop.layer for hop in hops], sizes, marker="osD^vP"[number % 6], zorder=2, **look)
-            task_result += axes.plot([], [], "osD^vP"[number % 6], **look)
+            sizes, style = [36 * min(hop.scale, 3) ** 2 for hop in hops], {"color": COLOURS[number % len(COLOURS)]}
+            axes.scatter(steps, [hop.layer for hop in hops], sizes, marker="osD^vP"[number % 6], zorder=2, **style)
+            handles += axes.plot([], [], "osD^vP"[number % 6], **style)
         axes.locator_params(integer=True)
-        axes.figure.legend(task_result, [name[:24] for name in names], loc="outside upper right", ncols=3)
+        axes.figure.legend(handles, [name[:24] for name in names], loc="outside upper right", ncols=3)
     return image()
 
 
 def front(points: Sequence[Mapping[str, float]], across: str, up: str) -> str:
-    with _subspace(across[:40], up[:30]) as (axes, image):
+    """Returns a scatter plot of a Pareto front, with the score `across` on the x axis and `up` on the y axis."""
+    with _chart(across[:40], up[:30]) as (axes, image):
         for number, point in enumerate(points, 1):
             axes.plot(point[across], point[up], "o", color=COLOURS[0])
             axes.annotate(str(number), (point[across], point[up]), xytext=(5, 4), textcoords="offset points")
@@ -77,8 +83,8 @@ def _against_time(lines: Sequence[Line], key: str) -> tuple[list[float], list[fl
 
 
 @contextmanager
-def _subspace(across: str, up: str) -> Iterator[tuple[Any, Any]]:
-    """Yields the axes, and a function that gives the image's address once the block is over."""
+def _chart(across: str, up: str) -> Iterator[tuple[Any, Any]]:
+    """Yields the axes, and a function that returns the chart's data URI once the block has ended."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""What a run is tied to: its recipe and its tasks, with every file, model and function replaced by its content."""
+"""Fingerprints the inputs of a run (recipe, models and tasks) by content, so that only the same search resumes it."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ _BUDGETS = {"candidates", "minutes"}
 
 
 def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
-    """Returns all that decides a search's scores. It holds no path, so a project can move, and no budget."""
+    """Returns fingerprints of all that decides a search's scores.
+
+    They include no path, so that a project can move, and no budget.
+    """
     filled = recipe.model_copy(update={"stages": recipe.filled_stages()})
     settings = filled.model_dump(exclude_defaults=True, exclude={"base", "models", *_BUDGETS})
     settings["stages"] = [{key: stage[key] for key in stage if key not in _BUDGETS} for stage in settings["stages"]]
@@ -27,23 +30,22 @@ def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
     names = [task.name for task in tasks]
     labels = [name if names.index(name) == place else f"{name} ({place + 1})" for place, name in enumerate(names)]
     return {
-        "models": {name: _of_model(location) for name, location in plan.sources.locations.items()},
+        "models": {name: _model_fingerprint(location) for name, location in plan.sources.locations.items()},
         "recipe": _by_content(settings),
-        "tasks": dict(zip(labels, map(_of_task, tasks), strict=True)),
+        "tasks": dict(zip(labels, map(_task_fingerprint, tasks), strict=True)),
     }
 
 
-def _of_model(location: Location) -> dict[str, Any]:
-    base = {"base": _of_model(location.base)} if location.base else {}
+def _model_fingerprint(location: Location) -> dict[str, Any]:
+    base = {"base": _model_fingerprint(location.base)} if location.base else {}
     return location.model_dump(exclude_none=True, exclude={"path", "base"}) | base
 
 
-def _of_task(task: Task) -> dict[str, Any]:
+def _task_fingerprint(task: Task) -> dict[str, Any]:
     documents = task.documents + task.holdout
     lm_tasks = dict.fromkeys(document.lm_task for document in documents)
-    configs = [
-        _config(lm_task) for lm_task in lm_tasks if not lm_task.is_from_file
-    ]  # the recipe says all of the others
+    # A task that is made from a data file is fully described by the recipe.
+    configs = [_config(lm_task) for lm_task in lm_tasks if not lm_task.is_from_file]
     keys = dict.fromkeys(key for config in configs for key in config)
     return {
         "config": {key: _digest([config.get(key) for config in configs]) for key in keys},
@@ -61,6 +63,7 @@ def _config(lm_task: LmEvalTask) -> dict[str, Any]:
 
 
 def _by_content(value: Any) -> Any:
+    """Returns the value as plain data, with files, functions and classes replaced by hashes of their content."""
     if isinstance(value, str) and value.startswith("/") and len(value) < 256 and Path(value).exists():
         value = Path(value)
     if isinstance(value, Path):  # what is read from a folder is in the tasks' own fingerprints
@@ -72,7 +75,7 @@ def _by_content(value: Any) -> Any:
     if isinstance(value, partial):
         return _by_content([value.func, value.args, value.keywords])
     if inspect.isroutine(value) or inspect.isclass(value):
-        with suppress(TypeError, OSError):  # it is built in
+        with suppress(TypeError, OSError):  # a built-in has no source file
             return [value.__qualname__, fingerprint_files([Path(inspect.getfile(value))])]
         return value.__qualname__
     if value is None or isinstance(value, str | int | float):

@@ -1,4 +1,4 @@
-"""The folder that a search writes. Only the same search may go on in it, and a finished one is never lost."""
+"""Manages the folder that a search writes. Only the same search may resume in it, and a finished run is never lost."""
 
 import json
 import logging
@@ -32,6 +32,8 @@ _SECONDS_BETWEEN_BESTS = 5
 
 
 class RunFolder:
+    """Locks and writes a run folder: its state, histories, result cache, best merge and final model."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.model = path, path / "model"
         self._state: dict[str, Any] = {}
@@ -40,15 +42,15 @@ class RunFolder:
 
     @property
     def began(self) -> datetime:
-        """When the first run here did. Prompts that tell the date keep this one, so that a later run can resume."""
+        """Returns when the first run here began. Prompts that hold the date use it, so that a later run can resume."""
         return datetime.fromisoformat(self._state.setdefault("began", datetime.now().isoformat()))
 
     def check(self) -> None:
-        """Refuses a folder that holds anything but a run."""
+        """Loads the state of the run in the folder, and refuses a folder that holds anything but a run."""
         if (self.path / _MARKER).exists():
             self._state = read_state(self.path)
             return
-        # A search that was killed at once has left only these, and another run's cache is valid for any.
+        # A search that was killed at its start leaves only these, and a cache copied from another run is valid.
         harmless = {self.path / ".lock", *self.path.glob(f"{_CACHE}*"), *self._drafts()}
         if not (self.path.is_dir() and set(self.path.iterdir()) <= harmless):
             check_unused(self.path)
@@ -89,7 +91,10 @@ class RunFolder:
 
     @contextmanager
     def running(self) -> Iterator[SqliteCache]:
-        """Yields the work that earlier runs here have done. What a finished one found is first put in safety."""
+        """Marks the run as unfinished, and yields the result cache that earlier runs here have filled.
+
+        The records of a finished run, or of one in an older format, are first copied to earlier/.
+        """
         with self.writing():
             for draft in self._drafts():
                 shutil.rmtree(draft, ignore_errors=True)
@@ -113,7 +118,7 @@ class RunFolder:
         return _first_difference(*map(_without_paths, (old, self._recipe | {"models": self._fingerprints["models"]})))
 
     def _keep_a_copy(self) -> None:
-        """The copy is a run folder without its model, which `apply` builds again."""
+        """Copies the run to earlier/<number> without its model, which `apply` can build again."""
         taken = [int(each.name) for each in self.path.glob(f"{_EARLIER}/*") if each.name.isdecimal()]
         copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
         with new_folder(copy) as draft:
@@ -127,15 +132,19 @@ class RunFolder:
         return {file.relative_to(self.path).as_posix(): fingerprint_files([file]) for file in files}
 
     def writing(self) -> AbstractContextManager[None]:
+        """Returns a context that reports an `OSError` as an `InputError` which names this folder."""
         return error_context(f"cannot write to {self.path}", OSError)
 
     def record(self, history: str, line: dict[str, Any]) -> bool:
-        """Returns whether the line is new, and not one that an earlier run wrote."""
+        """Adds a line to the named history, and returns whether it is new rather than replayed from an earlier run."""
         with self.writing():
             return self._histories[history].add(line)
 
     def keep_best(self, merge: Callable[[], SavedMerge]) -> None:
-        """Saves the best merge so far, every few seconds. While a run replays its history, the saved one is later."""
+        """Saves the best merge so far, at most every few seconds.
+
+        Nothing is saved while a resumed run replays its history, because the merge on disk is then more recent.
+        """
         is_due = time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS
         if is_due and not any(history.is_replaying() for history in self._histories.values()):
             with self.writing():
@@ -143,6 +152,7 @@ class RunFolder:
             self._best_kept_at = time.monotonic()
 
     def finish(self, files: Mapping[str, str], write_model: Callable[[Path], None]) -> None:
+        """Writes the model and the result files, and marks the run as finished."""
         with self.writing():
             for history in self._histories.values():
                 history.finish()
@@ -156,7 +166,7 @@ class RunFolder:
     def _replace_model(self, write: Callable[[Path], None]) -> None:
         with atomic_path(self.model, durable=True) as draft:
             write(draft)
-            # If the run is killed here, the folder holds one of the two, and either is known to be the search's own.
+            # Record the old and the new model, so that a run killed during the swap recognises either as its own.
             earlier = self._model_fingerprint() if self.model.exists() else None
             self._save(model=self._model_fingerprint(draft), earlier_model=earlier)
 
@@ -172,6 +182,7 @@ class RunFolder:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
+    """Returns the content of run.json, and raises `InputError` if it is missing or of an unknown format."""
     state = read_json(folder / _MARKER) if (folder / _MARKER).exists() else {}
     if state.get("format") not in range(1, FORMAT + 1) or "recipe" not in state:
         raise InputError(f"{folder} is not a run folder that this evomerge can read")
@@ -183,7 +194,7 @@ def _budgets(recipe: dict[str, Any]) -> list[Any]:
 
 
 def _without_paths(value: Any) -> Any:
-    """Also without budgets. A reward keeps the name of its function."""
+    """Returns the value without its paths and budgets. A reward keeps the name of its function."""
     if isinstance(value, dict):
         return {key: _without_paths(value[key]) for key in value if key not in ("path", "candidates", "minutes")}
     if isinstance(value, list):
@@ -192,6 +203,7 @@ def _without_paths(value: Any) -> Any:
 
 
 def _first_difference(old: Any, new: Any, place: str = "") -> str | None:
+    """Returns the dotted keys of the first value that differs, or None if there is none."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):

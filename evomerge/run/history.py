@@ -1,4 +1,4 @@
-"""A file of JSON lines that a resumed search writes again, without ever holding less than it did."""
+"""Reads and writes the JSON Lines histories of a search."""
 
 import json
 import math
@@ -8,11 +8,16 @@ from typing import Any
 
 
 class History:
+    """Appends to a JSON Lines file that a resumed search replays from its start.
+
+    Lines that match those of the earlier run stay in place, so that replaying loses none of them.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path, self._end = path, 0
 
     def add(self, line: dict[str, Any]) -> bool:
-        """Returns whether the line is new. What followed an old line that it differs from is dropped."""
+        """Adds a line, and returns whether it is new. If it differs from the old line here, the rest is dropped."""
         text = f"{to_json(line)}\n".encode()
         with self._path.open("a+b", buffering=0) as file:
             file.seek(self._end)
@@ -29,6 +34,7 @@ class History:
         return self._path.exists() and self._path.stat().st_size > self._end
 
     def finish(self) -> None:
+        """Drops the lines of an earlier run that this one did not reach."""
         with self._path.open("ab") as file:
             file.truncate(self._end)
 
@@ -43,7 +49,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: what is not a finite number becomes null."""
+    """Returns the value as strict JSON, in which NaN and infinities become null and named tuples become objects."""
 
     def plain(item: Any) -> Any:
         if hasattr(item, "_asdict") or isinstance(item, dict):

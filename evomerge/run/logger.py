@@ -1,4 +1,4 @@
-"""What happens as a search goes: its histories grow, its page is redrawn, and the caller hears of each generation."""
+"""Records a search in its run folder as it goes, and reports each generation to the caller."""
 
 import math
 import statistics
@@ -12,8 +12,8 @@ from evomerge.results import Generation
 from evomerge.run.folder import CANDIDATES, STEPS, RunFolder
 from evomerge.run.report import write_report
 
-_LEAST_SECONDS_BETWEEN_PAGES = 30
-_MOST_SHARE_OF_THE_TIME = 0.01
+_MIN_SECONDS_BETWEEN_REPORTS = 30
+_MAX_REPORT_TIME_SHARE = 0.01
 
 
 class RunLogger(Callback):
@@ -22,10 +22,10 @@ class RunLogger(Callback):
     def __init__(self, folder: RunFolder, on_generation: Callable[[Generation], object] | None) -> None:
         self._folder, self._on_generation = folder, on_generation
         self._generation: list[dict[str, Any]] = []
-        self._has_news, self._next_page = False, time.monotonic() + _LEAST_SECONDS_BETWEEN_PAGES
+        self._has_new_lines, self._next_report = False, time.monotonic() + _MIN_SECONDS_BETWEEN_REPORTS
 
     def on_candidate(self, line: dict[str, Any]) -> None:
-        self._has_news |= self._folder.record(CANDIDATES, line)
+        self._has_new_lines |= self._folder.record(CANDIDATES, line)
         self._generation.append(line)
         self._redraw()
 
@@ -34,11 +34,11 @@ class RunLogger(Callback):
         self._redraw()
 
     def on_generation_end(self) -> None:
-        lines, is_new, self._generation, self._has_news = self._generation, self._has_news, [], False
+        lines, is_new, self._generation, self._has_new_lines = self._generation, self._has_new_lines, [], False
         if is_new and self._on_generation:
             best = max(lines, key=lambda line: (line["documents"], line["fitness"]))
-            sound = [line["fitness"] for line in lines if math.isfinite(line["fitness"])]
-            top, median = (best["fitness"], statistics.median(sound)) if sound else (None, None)
+            finite = [line["fitness"] for line in lines if math.isfinite(line["fitness"])]
+            top, median = (best["fitness"], statistics.median(finite)) if finite else (None, None)
             elapsed = lines[-1]["elapsed"]
             self._on_generation(
                 Generation(best["stage"], best["generation"], top, median, best["scores"], elapsed, lines)
@@ -48,7 +48,7 @@ class RunLogger(Callback):
         self._folder.keep_best(merge)
 
     def _redraw(self) -> None:
-        if (began := time.monotonic()) >= self._next_page:
+        if (began := time.monotonic()) >= self._next_report:
             write_report(self._folder.path)
-            pause = (time.monotonic() - began) / _MOST_SHARE_OF_THE_TIME
-            self._next_page = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_PAGES, pause)
+            pause = (time.monotonic() - began) / _MAX_REPORT_TIME_SHARE
+            self._next_report = time.monotonic() + max(_MIN_SECONDS_BETWEEN_REPORTS, pause)

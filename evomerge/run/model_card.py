@@ -1,4 +1,4 @@
-"""The model card, and the saved merge that goes with it. Neither holds a local path."""
+"""Renders the model card and the merge.yaml that goes with it. Neither holds a local path."""
 
 import math
 import re
@@ -23,7 +23,10 @@ def model_card_files(
     adapter_on: Location | None = None,
     adapter_error: float = 0.0,
 ) -> dict[str, bytes]:
-    """`summary` is what result.json holds."""
+    """Returns the bytes of README.md and merge.yaml by file name.
+
+    `summary` is the content of result.json. For an adapter, `adapter_on` is its base model.
+    """
     merge = graph.to_saved()
     named = merge.every_location()
     local = {location: name for name, location in reversed(named.items()) if location.path}
@@ -80,7 +83,7 @@ def _step(step: SavedStage) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Escaped for Markdown, unless it is `Markup`."""
+    """Returns the value as text that is escaped for Markdown, unless it is `Markup`."""
     if isinstance(value, Markup):
         return value
     if value is None or isinstance(value, float):

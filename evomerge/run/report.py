@@ -1,4 +1,4 @@
-"""report.html: one file, drawn from nothing but the run folder."""
+"""Renders report.html, a self-contained page, from nothing but the run folder."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,19 +21,20 @@ REPORT = "report.html"
 
 
 def write_report(folder: Path) -> Path:
+    """Writes the report of a finished or running search into its run folder, and returns its path."""
     state = read_state(folder)
     result = read_json(folder / "result.json") if state.get("finished") and (folder / "result.json").exists() else None
     steps: tuple[SavedStage, ...] = ()
-    with suppress(InputError):  # a search that has none yet, or a damaged one, writes it again
+    with suppress(InputError):  # merge.yaml may be missing or damaged; the search will write it again
         steps = SavedMerge.read(folder / "merge.yaml").stages
-    candidates, climbs = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
+    candidates, gradient_steps = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
     page = _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,
         result=result,
         panels=list(_panels(result)) if result and result["holdout"] else [],
         candidates=len(candidates),
-        minutes=max((line["elapsed"] for line in candidates + climbs), default=0) / 60,
-        progress=list(_progress([stage["name"] for stage in state["recipe"]["stages"]], candidates, climbs)),
+        minutes=max((line["elapsed"] for line in candidates + gradient_steps), default=0) / 60,
+        progress=list(_progress([stage["name"] for stage in state["recipe"]["stages"]], candidates, gradient_steps)),
         heat_maps=[heat for step in steps if isinstance(step, Blend) for heat in _heat_maps(step)],
         paths=[(step, figures.path(step)) for step in steps if isinstance(step, LayerPath)],
         unchanged=[step for step in steps if step.space == "unchanged"],
@@ -45,15 +46,14 @@ def write_report(folder: Path) -> Path:
 
 
 def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The holdout's scores, overall and by task, each with where its interval lies on the panel's scale."""
+    """Yields a panel of holdout scores for the fitness and for each task, with each interval's place on its scale."""
     holdout, lower = result["holdout"], {task["name"] for task in result["tasks"] if not task["higher_is_better"]}
     models = [holdout["winner"], *holdout["rivals"]]
     tables = [("fitness", "the weighted mean", [(m["fitness"], m["fitness_interval"], m["overall"]) for m in models])]
     for task, metric in holdout["metrics"].items():
         cells = [(m["scores"][task], m["intervals"][task], m["differences"].get(task)) for m in models]
-        tables.append(
-            (task, f"{metric}{' (lower is better)' * (task in lower)}, {holdout['documents'][task]} documents", cells)
-        )
+        direction = " (lower is better)" if task in lower else ""
+        tables.append((task, f"{metric}{direction}, {holdout['documents'][task]} documents", cells))
     for title, note, cells in tables:
         known = [value for score, interval, _ in cells for value in (score, *interval) if value is not None]
         low, span = min(known, default=0), max(known, default=0) - min(known, default=0) or 1
@@ -65,9 +65,10 @@ def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"title": title, "note": note, "rows": rows}
 
 
-def _progress(stages: list[str], candidates: list[Any], climbs: list[Any]) -> Iterator[tuple[str, str]]:
+def _progress(stages: list[str], candidates: list[Any], gradient_steps: list[Any]) -> Iterator[tuple[str, str]]:
+    """Yields a title and a chart for each stage's gradient steps and for its candidates."""
     for stage in stages:
-        if lines := [line for line in climbs if line["stage"] == stage]:
+        if lines := [line for line in gradient_steps if line["stage"] == stage]:
             yield f"{stage}: {len(lines)} gradient steps", figures.warm_start(lines)
         if lines := [line for line in candidates if line["stage"] == stage]:
             by = " and ".join(sorted(set(lines[0]["ranked_by"].values())))
@@ -75,6 +76,7 @@ def _progress(stages: list[str], candidates: list[Any], climbs: list[Any]) -> It
 
 
 def _heat_maps(blend: Blend) -> Iterator[dict[str, Any]]:
+    """Yields a table of models against layers for each of the blend's numeric parameters."""
     tables: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     for model, own in (*blend.models.items(), ("all models", blend.parameters)):
         for parameter, coefficient in own.items():
@@ -92,7 +94,7 @@ def _heat_maps(blend: Blend) -> Iterator[dict[str, Any]]:
 
 
 def _by_layer(coefficient: Coefficient) -> dict[str, float]:
-    """The mean over each layer's tensors."""
+    """Returns a coefficient's mean over the tensors of each layer."""
     if not isinstance(coefficient, dict):
         return {"all layers": float(coefficient)}
     values = defaultdict(list)
@@ -102,6 +104,7 @@ def _by_layer(coefficient: Coefficient) -> dict[str, float]:
 
 
 def _front(stage: dict[str, Any]) -> dict[str, Any]:
+    """Returns the charts of a stage's Pareto front."""
     points = [point["scores"] | {"layers in the path": point["layers"]} for point in stage["pareto"]]
     varying = [key for key in points[0] if len({point[key] for point in points}) > 1]
     across, *others = varying if len(varying) > 1 else list(points[0])[:2]
@@ -109,11 +112,10 @@ def _front(stage: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number(value: float | None, signed: bool = False) -> str:
-    return (
-        "no score"
-        if value is None
-        else f"{value:{'+' * signed}{'.3f' if abs(value) < 1e4 else '.3g'}}".replace("-", "−")
-    )
+    if value is None:
+        return "no score"
+    sign, precision = "+" if signed else "", ".3f" if abs(value) < 1e4 else ".3g"
+    return f"{value:{sign}{precision}}".replace("-", "−")
 
 
 _TEMPLATES = jinja2.Environment(

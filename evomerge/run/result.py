@@ -1,4 +1,4 @@
-"""What a search found, as `result.json` holds it."""
+"""Summarises what a search found for result.json."""
 
 import re
 from collections.abc import Sequence
@@ -57,6 +57,7 @@ def summarise(search_result: SearchResult, plan: SearchPlan, seconds: float) -> 
 
 
 def front_file(stage: str, place: int) -> str:
+    """Returns the path, within the run folder, of the merge at index `place` on a stage's Pareto front."""
     return f"pareto/{stage}-{place + 1}.yaml"
 
 

@@ -1,4 +1,4 @@
-"""What a terminal shows: the progress of a search, and tables of scores."""
+"""Prints the progress of a search, and tables of scores, to the terminal."""
 
 import logging
 import math
@@ -54,6 +54,7 @@ class ProgressBar(Callback):
 
 @contextmanager
 def showing_progress(quiet: bool) -> Iterator[ProgressBar]:
+    """Yields a progress callback, which draws a live bar if stderr is a terminal and `quiet` is false."""
     console = Console(stderr=True)
     if quiet or not console.is_terminal:
         yield ProgressBar()
@@ -64,6 +65,7 @@ def showing_progress(quiet: bool) -> Iterator[ProgressBar]:
 
 
 def print_summary(summary: dict[str, Any]) -> None:
+    """Prints the verdict and the table of holdout scores from the content of result.json."""
     console = _console()
     console.print(summary["summary"], soft_wrap=True)
     if holdout := summary["holdout"]:
@@ -77,6 +79,7 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
+    """Prints a table with a row for each model and a column for each task."""
     table = _table("model", *next(iter(scores.values())))
     for model, row in scores.items():
         table.add_row(model, *map(_cell, row.values()))
@@ -95,7 +98,9 @@ def _table(first: str, *headings: str) -> Table:
     return table
 
 
-def _cell(score: float | None, lead: Mapping[str, float | None] | None = None) -> str:
+def _cell(score: float | None, difference: Mapping[str, float | None] | None = None) -> str:
     if score is None:
         return "NaN"
-    return f"{score:.3f}" + (f"\n{lead['low']:+.3f}..{lead['high']:+.3f}" if lead and lead["low"] is not None else "")
+    return f"{score:.3f}" + (
+        f"\n{difference['low']:+.3f}..{difference['high']:+.3f}" if difference and difference["low"] is not None else ""
+    )

@@ -1,4 +1,4 @@
-"""The price of the whole run, from the first measured candidate."""
+"""Estimates how long the whole run will take, starting from the first candidate that is timed."""
 
 import logging
 import math
@@ -21,17 +21,19 @@ class TimeEstimate(Callback):
 
     def __init__(self, work: Sequence[Work], began: float) -> None:
         self._work, self._began = work, began
-        self._per_judged = math.inf
+        self._seconds_per_judged_document = math.inf
         self._rates = deque[float](maxlen=_REVISE_AFTER // 2)
-        self._observed = self._ranked = 0.0
+        self._observed = self._ranked_documents = 0.0
         self._announced = 0.0
 
     def on_baselines(self, evaluations: Sequence[Evaluation]) -> None:
-        # The quickest, because the first also pays for loading and compiling.
-        self._per_judged = min([self._per_judged, *(result.seconds / result.documents for result in evaluations)])
+        # Take the fastest, because the first also pays for loading and compiling.
+        self._seconds_per_judged_document = min(
+            [self._seconds_per_judged_document, *(result.seconds / result.documents for result in evaluations)]
+        )
 
     def on_work(self, seconds: float, documents: float) -> None:
-        self._observed, self._ranked = self._observed + 1, self._ranked + documents
+        self._observed, self._ranked_documents = self._observed + 1, self._ranked_documents + documents
         self._rates.append(seconds / documents)
         if self._observed == 1:
             self._announced = self._total()
@@ -47,11 +49,15 @@ class TimeEstimate(Callback):
 
     def _total(self) -> float:
         rate = statistics.fmean(self._rates)
-        planned = sum(min(work.ranked * rate, work.seconds) + work.judged * self._per_judged for work in self._work)
-        return time.monotonic() - self._began + max(0, planned - self._ranked * rate)
+        planned = sum(
+            min(work.ranked * rate, work.seconds) + work.judged * self._seconds_per_judged_document
+            for work in self._work
+        )
+        return time.monotonic() - self._began + max(0, planned - self._ranked_documents * rate)
 
 
 def duration(seconds: float) -> str:
+    """Formats a duration in seconds, minutes or hours, whichever suits its length."""
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,1 +1,1 @@
-"""mergekit's files, translated into our own merges and recipes."""
+"""Translates mergekit's configs into evomerge's merges and recipes."""

@@ -1,4 +1,4 @@
-"""The chat templates that a mergekit config may name."""
+"""Provides the chat templates that a mergekit config may name."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,7 +7,9 @@ from evomerge.checkpoint.source import Source
 from evomerge.errors import InputError
 
 
-def _of_turns(first: str, opening: str, content: str, closing: str) -> str:
+def _build_template(first: str, opening: str, content: str, closing: str) -> str:
+    """Returns a Jinja chat template that starts with `first`. ROLE in `opening` stands for the role of a turn."""
+
     def opened(role: str) -> str:
         return opening.replace("ROLE", role)
 
@@ -19,14 +21,15 @@ def _of_turns(first: str, opening: str, content: str, closing: str) -> str:
 
 
 _NAMED = {
-    "chatml": _of_turns("", "<|im_start|>ROLE\n", "{{ turn.content }}", "<|im_end|>\n"),
-    "llama3": _of_turns(
+    "chatml": _build_template("", "<|im_start|>ROLE\n", "{{ turn.content }}", "<|im_end|>\n"),
+    "llama3": _build_template(
         "{{ bos_token }}", "<|start_header_id|>ROLE<|end_header_id|>\n\n", "{{ turn.content | trim }}", "<|eot_id|>"
     ),
 }
 
 
 def chat_template(given: str | None, sources: Iterable[Source]) -> str | None:
+    """Returns the template for mergekit's `chat_template`: a name, Jinja text, or auto for the sources' commonest."""
     if given == "auto":
         counts = Counter(template.strip() for source in sources if (template := source.aux_files.chat_template))
         return counts.most_common(1)[0][0] if counts else None

@@ -1,4 +1,4 @@
-"""A mergekit config, as people publish them."""
+"""Defines the schema of a mergekit config, in the forms in which people publish them."""
 
 import logging
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from evomerge.merge.saved import MethodName
 
 log = logging.getLogger(__name__)
 
-MARK = "merge_method"  # the key that tells such a file from others
+MARK = "merge_method"  # the top-level key that identifies a mergekit config
 _MOST_MODELS, _MOST_SLICES = 256, 1024
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
@@ -47,7 +47,7 @@ Vocabulary = Annotated[Literal["union", "base"] | ModelReference, Field(union_mo
 
 
 class MergekitSettings(Settings):
-    """Stray keys have no effect in mergekit, and so none here."""
+    """Serves as the base of mergekit's settings. It ignores unknown keys, as mergekit does, but warns of them."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -60,31 +60,42 @@ class MergekitSettings(Settings):
 
 
 class ModelInput(MergekitSettings):
+    """Holds an entry of `models`: a model and its own parameters."""
+
     model: ModelReference
     parameters: Parameters
 
 
 class SliceInput(ModelInput):
+    """Holds an entry of a slice's `sources`: a model, its parameters and a range of its layers."""
+
     layer_range: tuple[NonNegativeInt, NonNegativeInt]
 
     @property
     def length(self) -> int:
+        """Returns the number of layers in the range."""
         return self.layer_range[1] - self.layer_range[0]
 
 
 class Slice(MergekitSettings):
+    """Holds an entry of `slices`: the layer ranges that are merged into one block of layers."""
+
     sources: list[SliceInput] = Field(min_length=1, max_length=_MOST_MODELS)
     base_model: ModelReference | None = None
     parameters: Parameters
 
 
 class Module(MergekitSettings):
+    """Holds the `models` or `slices` of one module, and the parameters that they share."""
+
     models: list[ModelInput] | None = Field(None, max_length=_MOST_MODELS)
     slices: list[Slice] | None = Field(None, max_length=_MOST_SLICES)
     parameters: Parameters
 
 
 class TokenSource(MergekitSettings):
+    """Says where a token's embedding comes from: a token of one of the models, or zeros."""
+
     kind: Literal["model_token", "zero"]
     model: ModelReference | None = None
     token: str | None = None
@@ -92,6 +103,8 @@ class TokenSource(MergekitSettings):
 
 
 class Token(MergekitSettings):
+    """Holds an entry of `tokenizer.tokens`, which sets the source of one token's embedding."""
+
     source: TokenSource
     force: bool = False
 
@@ -104,12 +117,16 @@ class Token(MergekitSettings):
 
 
 class TokenizerConfig(MergekitSettings):
+    """Holds the `tokenizer` section, which chooses the merged model's vocabulary."""
+
     source: Vocabulary = "union"
     tokens: dict[str, Token] | None = None
     pad_to_multiple_of: int | None = None
 
 
 class MergekitConfig(Module):
+    """Holds a whole mergekit config."""
+
     merge_method: MethodName
     modules: dict[str, Module] | None = None
     base_model: ModelReference | None = None
@@ -121,7 +138,8 @@ class MergekitConfig(Module):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        for key in (self.modules or {}).keys() - {"default", "text_decoder"}:
+        if unsupported := (self.modules or {}).keys() - {"default", "text_decoder"}:
+            key = next(iter(unsupported))
             raise ValueError(f"modules: '{key}' is not supported; only the language model is merged")
         if sum(map(bool, (self.models, self.slices, self.modules))) != 1 or len(self.modules or {}) > 1:
             raise ValueError("give exactly one of 'models', 'slices' and one of 'modules'")
@@ -133,16 +151,18 @@ class MergekitConfig(Module):
 
     @property
     def module(self) -> Module:
+        """Returns the language model's module: the one entry of `modules`, or else the config itself."""
         return next(iter(self.modules.values())) if self.modules else self
 
     @property
     def vocabulary(self) -> TokenizerConfig | None:
+        """Returns the tokenizer settings, from either `tokenizer` or `tokenizer_source`."""
         return (
             TokenizerConfig.model_construct(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
         )
 
     def locations(self) -> Iterator[Location]:
-        """The base first."""
+        """Returns every model that the config names, with the base first. A model may occur more than once."""
         slices, vocabulary = self.module.slices or [], self.vocabulary
         inputs = [*(self.module.models or []), *(source for each in slices for source in each.sources)]
         named: list[Any] = [self.base_model, *(each.model for each in inputs), *(each.base_model for each in slices)]

@@ -1,4 +1,4 @@
-"""A mergekit-evolve config as one of our recipes."""
+"""Translates a mergekit-evolve config into a recipe."""
 
 import re
 from typing import Any, Literal, Self
@@ -55,11 +55,13 @@ class _Task(MergekitSettings):
 
 
 class EvolveConfig(MergekitSettings):
+    """Holds a mergekit-evolve config, and refuses the settings that a recipe cannot express."""
+
     genome: _Genome
     tasks: list[_Task] = Field(min_length=1)
     limit: int | None = None
     num_fewshot: int | None = None
-    shuffle: bool = False  # our samples always are
+    shuffle: bool = False  # has no effect: documents are always shuffled
     random_init: bool = False
     apply_chat_template: bool = True
     fewshot_as_multiturn: bool = True
@@ -73,17 +75,20 @@ class EvolveConfig(MergekitSettings):
         return self
 
     def as_recipe(self) -> dict[str, Any]:
+        """Returns the equivalent recipe, with one parameter-space stage, as plain values."""
         genome, method = self.genome, METHODS[self.genome.merge_method]
         inputs = [each for each in genome.models if method.base == "unused" or each != genome.base_model]
         source = genome.tokenizer_source
-        named = [*inputs, *[source] * (isinstance(source, Location) and source not in (*inputs, genome.base_model))]
-        models: dict[str, Any] = dict(zip(short_names(named, [BASE, UNION, "blend"]), named, strict=True))  # type: ignore[arg-type]
+        named = list(inputs)
+        if isinstance(source, Location) and source not in (*inputs, genome.base_model):
+            named.append(source)
+        models: dict[str, Any] = dict(zip(short_names(named, [BASE, UNION, "blend"]), named, strict=True))
         stage: dict[str, Any] = {"name": "blend", "space": "parameters", "method": genome.merge_method}
         stage |= {"models": list(models)[: len(inputs)], "genes": genome.layer_granularity or "model"}
         stage |= {"filters": genome.filters or [], "smooth": genome.smooth and bool(genome.layer_granularity)}
         if "normalize" in method.parameters:
             stage["normalize"] = genome.merge_method in _NORMALIZED if genome.normalize is None else genome.normalize
-            stage["bounds"] = [-2 * genome.allow_negative_weights, 2]
+            stage["bounds"] = [-2 if genome.allow_negative_weights else 0, 2]
         if "rescale" in method.parameters:
             stage["parameters"] = {"rescale": default_rescale(genome.merge_method)}
 

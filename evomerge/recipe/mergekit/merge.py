@@ -1,4 +1,4 @@
-"""A mergekit config as one of our merges: a blend for each slice, and a path through those."""
+"""Translates a mergekit config into a merge graph: a `Blend` for each slice, and a `LayerPath` that stacks them."""
 
 import logging
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def translate(config: MergekitConfig) -> MergeGraph:
+    """Opens the models that a mergekit config names, and returns the equivalent merge graph."""
     locations = list(dict.fromkeys(config.locations()))
     names = dict(zip(locations, short_names(locations, [UNION]), strict=True))
     sources = open_sources({name: location for location, name in names.items()})
@@ -77,9 +78,10 @@ def _steps(config: MergekitConfig, names: dict[Location, str], sources: dict[Loc
 
 
 def _mention_unused(config: MergekitConfig, slices: Sequence[Slice]) -> None:
+    """Warns of the parameters that the merge method does not read where they are given."""
     names, known = their_names(config.merge_method), METHODS[config.merge_method].parameters
-    of_models = {name for piece in slices for source in piece.sources for name in source.parameters}
-    of_all = {name for piece in slices for name in piece.parameters} | {*config.parameters, *config.module.parameters}
-    unused = (of_models - {names[ours] for ours in names if known[ours].per_input}) | (of_all - set(names.values()))
+    per_model = {name for piece in slices for source in piece.sources for name in source.parameters}
+    shared = {name for piece in slices for name in piece.parameters} | {*config.parameters, *config.module.parameters}
+    unused = (per_model - {names[ours] for ours in names if known[ours].per_input}) | (shared - set(names.values()))
     if unused := unused - set(WITHOUT_EFFECT):
         log.warning("These parameters have no effect where they stand, as in mergekit: %s.", ", ".join(sorted(unused)))

@@ -1,4 +1,4 @@
-"""mergekit's parameters: their names, defaults, filters and gradients."""
+"""Resolves mergekit's merge parameters: their names, defaults, filters and gradients across layers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,26 +8,28 @@ from evomerge.merge.method import Value
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import validate_parameters
 
-_THEIR_NAMES = {("multislerp", "normalize"): "normalize_weights", ("passthrough", "weight"): "scale"}
+_MERGEKIT_NAMES = {("multislerp", "normalize"): "normalize_weights", ("passthrough", "weight"): "scale"}
 _NORMALIZED = ("ties", "della")
 _REQUIRED = ("weight", "t")
 WITHOUT_EFFECT = ("int8_mask", "eps")
 
 
 def their_names(method: str) -> dict[str, str]:
-    """By ours."""
-    names = {name: _THEIR_NAMES.get((method, name), name) for name in METHODS[method].parameters}
+    """Returns a mapping from evomerge's name of each of the method's parameters to mergekit's name for it."""
+    names = {name: _MERGEKIT_NAMES.get((method, name), name) for name in METHODS[method].parameters}
     return {ours: theirs for ours, theirs in names.items() if (method, ours) != ("karcher", "weight")}
 
 
 def default_rescale(method: str) -> str:
+    """Returns the value of `rescale` that matches mergekit's default for this method."""
     return "none" if METHODS[method].parameters["rescale"].default == "none" else "l1"
 
 
 def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor: str, position: float) -> Value | None:
-    """From the innermost scope that has one for this tensor, `position` of the way through its slice.
+    """Returns a parameter's value for a tensor, from the innermost scope that gives one, or else its default.
 
-    None if it is required and not given.
+    `position` is how far the tensor is through its slice, from 0 to 1. The result is None if the parameter is required
+    and not given.
     """
     theirs, default = their_names(method)[name], METHODS[method].parameters[name].default
     with error_context(f"the parameter '{theirs}'", ValueError, TypeError, KeyError):
@@ -47,6 +49,7 @@ def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor
 
 
 def _evaluate(setting: Any, tensor: str, position: float, is_switch: bool) -> Any:
+    """Returns the value of a scalar, gradient or list of filters for a tensor. A switch is not interpolated."""
     entries = setting if isinstance(setting, list) else [] if setting is None else [setting]
     if not any(isinstance(entry, dict) for entry in entries):
         place = position * (len(entries) - 1)

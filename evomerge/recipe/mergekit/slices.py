@@ -1,4 +1,4 @@
-"""One slice of a mergekit config as a blend."""
+"""Translates one slice of a mergekit config into a `Blend`, a merge in parameter space."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,16 +16,20 @@ from evomerge.recipe.mergekit.config import MergekitConfig, Slice, SliceInput
 from evomerge.recipe.mergekit.parameters import their_names, value_of
 
 _BASE_IS_THE_FIRST_INPUT = ("slerp", "nearswap", "arcee_fusion")
-AGAIN = " again"  # after the name of a model that one slice uses a second time
+AGAIN = " again"  # appended to a model's name for each further use of it in one slice
 
 
 class Position(NamedTuple):
+    """Says where a slice stands in the merged model."""
+
     number: int  # among the slices
     first_layer: int  # in the result
     is_last: bool
 
 
 class SliceTranslator:
+    """Checks one slice, and resolves its method, base, inputs and parameters as mergekit does."""
+
     def __init__(
         self, config: MergekitConfig, piece: Slice, position: Position, sources: Mapping[Location, Source]
     ) -> None:
@@ -40,6 +44,7 @@ class SliceTranslator:
                 raise InputError(f"{list(member.layer_range)} is asked of {member.model}, which has {depth} layers")
 
     def blend(self, name: str, names: Mapping[Location, str]) -> Blend:
+        """Returns the slice as a `Blend` called `name`. `names` gives the source name of each model."""
         models = [member.model for member in self._members]
         named = {names[m.model] + AGAIN * models[:n].count(m.model): m for n, m in enumerate(self._members)}
         is_whole = all(member.length == self._sources[member.model].depth for member in self._members)
@@ -57,7 +62,7 @@ class SliceTranslator:
             raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
 
     def _roles(self) -> tuple[str, SliceInput | None, list[SliceInput]]:
-        """Our method, its base and its inputs."""
+        """Returns evomerge's method for the slice, its base (if the method uses one) and its inputs."""
         method, sources = self._config.merge_method, self._piece.sources
         location = self._piece.base_model or self._config.base_model
         base = next((source for source in sources if source.model == location), None)
@@ -78,13 +83,16 @@ class SliceTranslator:
         return method, None, [base, *others] if takes_part else others
 
     def _parameters(self, member: SliceInput | None) -> dict[str, Coefficient]:
-        """A model's own, or those of all."""
+        """Returns the per-model parameters of `member`, or the shared parameters if it is None."""
         known = METHODS[self._method].parameters
         names = (name for name in their_names(self._method) if known[name].per_input == (member is not None))
         return {name: self._coefficient(name, member) for name in names}
 
     def _coefficient(self, parameter: str, member: SliceInput | None) -> Coefficient:
-        """A filter sees a model's own tensor names for its own parameters, and else the result's."""
+        """Returns a parameter's value for each tensor, or a single value if they are all equal.
+
+        Filters match the model's own tensor names for a per-model parameter, and the result's for a shared one.
+        """
         frame, start = self._sources[self._inputs[0].model], self._inputs[0].layer_range[0]
         first = member.layer_range[0] if member else self._position.first_layer
         values, scopes = {}, self._scopes(member)
@@ -105,5 +113,6 @@ class SliceTranslator:
         return values if len(set(values.values())) > 1 else next(iter(values.values()))
 
     def _scopes(self, member: SliceInput | None) -> list[dict[str, Any]]:
+        """Returns the `parameters` mappings that apply, with the innermost first."""
         outer = [self._piece.parameters, self._config.module.parameters, self._config.parameters]
         return [member.parameters, *outer] if member else outer
