@@ -1,1 +1,1 @@
-"""lm-eval tasks to requests, and answers to scores."""
+"""Turns lm-eval tasks into engine requests, and the engine's responses into scores."""

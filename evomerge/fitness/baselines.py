@@ -1,4 +1,4 @@
-"""Each source as it was published, so that the merge gets no unfair lead over it."""
+"""Evaluates each source model as it was published, so that the merge gets no unfair lead over it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,15 +20,15 @@ from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_WARNING = 0.2
+_CUT_OFF_WARNING_SHARE = 0.2
 _ADVICE = "raise it with `generation: {max_gen_toks: N}`"
 
 
 class Baseline(NamedTuple):
-    """A source as it was published."""
+    """Holds a source model as it was published, with the request tokenizer to evaluate it with."""
 
     model: LazyModel
-    tokenizer: RequestTokenizer | None  # its own, if that is not the result's
+    tokenizer: RequestTokenizer | None  # None if the merged model's request tokenizer serves
 
 
 def evaluate_baselines(
@@ -50,22 +50,32 @@ def evaluate_baselines(
 def make_baseline(
     sources: Sources, name: str, result: RequestTokenizer, tasks: Sequence[Task], now: datetime
 ) -> Baseline:
-    """Returns a source with its own tokenizer, chat template and configs, wherever they differ from the result's."""
+    """Returns a source with its own tokenizer, chat template and configs, where they differ from the merged model's.
+
+    `result` is the merged model's request tokenizer.
+    """
     source, template = sources.originals[name], sources.template
-    if any(task.has_images for task in tasks):  # a text model sees only through the result's tower
+    if any(task.has_images for task in tasks):  # a text model needs the merged model's vision tower to see images
         return Baseline(sources.models[name], None)
     own = result.tokenizer if source.aux_files == template.aux_files else source.tokenizer()
     own.chat_template = own.chat_template or result.tokenizer.chat_template
-    ours, theirs = _generation_settings(source, own), _generation_settings(template, result.tokenizer)
+    source_settings, merged_settings = (
+        _generation_settings(source, own),
+        _generation_settings(template, result.tokenizer),
+    )
     generates = any(task.documents[0].lm_task.output_type == "generate_until" for task in tasks)
-    defaults = {key: ours.get(key) for key in ours | theirs if generates and ours.get(key) != theirs.get(key)}
+    defaults = {
+        key: source_settings.get(key)
+        for key in source_settings | merged_settings
+        if generates and source_settings.get(key) != merged_settings.get(key)
+    }
     request_tokenizer = RequestTokenizer(own, hf_config(source.config), now, defaults)
 
-    has_same_rows = source.config.get("vocab_size") == template.config.get("vocab_size")
-    if config_conflicts(source, template) or not has_same_rows or own.get_vocab() != result.tokenizer.get_vocab():
+    has_same_vocab_size = source.config.get("vocab_size") == template.config.get("vocab_size")
+    if config_conflicts(source, template) or not has_same_vocab_size or own.get_vocab() != result.tokenizer.get_vocab():
         return Baseline(sources.original(name), request_tokenizer)
     chats = any(task.settings.uses_chat for task in tasks)
-    is_alike = not defaults and _behaviour(request_tokenizer, chats) == _behaviour(result, chats)
+    is_alike = not defaults and _tokenization_key(request_tokenizer, chats) == _tokenization_key(result, chats)
     return Baseline(sources.models[name], None if is_alike else request_tokenizer)
 
 
@@ -74,8 +84,8 @@ def _generation_settings(source: Source, tokenizer: Any) -> dict[str, Any]:
     return settings | {"eos_token_id": sorted(end_tokens(source.generation_config, tokenizer))}
 
 
-def _behaviour(request_tokenizer: RequestTokenizer, chats: bool) -> tuple[Any, ...]:
-    """All that decides which tokens a text becomes. A tokenizer that cannot describe itself equals only itself."""
+def _tokenization_key(request_tokenizer: RequestTokenizer, chats: bool) -> tuple[Any, ...]:
+    """Returns all that decides how a text is tokenised. A tokenizer that cannot be serialised equals only itself."""
     tokenizer = request_tokenizer.tokenizer
     rules = tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else id(tokenizer)
     chat = (tokenizer.chat_template, tokenizer.special_tokens_map) if chats else None
@@ -83,12 +93,16 @@ def _behaviour(request_tokenizer: RequestTokenizer, chats: bool) -> tuple[Any, .
 
 
 def check_cut_off(task: Task, baselines: Sequence[Evaluation]) -> None:
-    """An answer that is cut off is still graded, but one that never left its thinking is no answer."""
+    """Warns if every source often reaches the token limit on a task; truncated completions are still graded.
+
+    It raises instead if the task guides the search and no completion gets past its reasoning, because then there is no
+    answer to grade.
+    """
     shares = [result.cut_off[task.name] for result in baselines if task.name in result.cut_off]
     settings = task.settings
-    # The limit for a one-line answer from a user's file is already beyond the longest right one.
+    # For a one-line answer from a user's file, the token limit already exceeds the correct answer's length.
     is_ample = settings.data is not None and settings.is_one_line and not (settings.think_end or settings.generation)
-    if is_ample or not shares or min(shares) < _WORTH_A_WARNING:
+    if is_ample or not shares or min(shares) < _CUT_OFF_WARNING_SHARE:
         return
     written = [each for result in baselines for each in result.of(task).written if each]
     end = settings.think_end

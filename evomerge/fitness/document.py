@@ -1,4 +1,4 @@
-"""A document of a task, rendered and tokenised once, when it is first needed."""
+"""Defines a task's document, which is rendered and tokenised once, when it is first needed."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,17 +14,19 @@ from evomerge.errors import error_context
 from evomerge.fitness.lm_eval_task import LmEvalTask, Responses
 from evomerge.fitness.tokenization import RequestTokenizer, TooLong, Truncation
 
-Requests = list[
-    list[LoglikelihoodRequest] | list[GenerateRequest]
-]  # for each instance: its windows, or one request per repeat
+# For each lm-eval instance: its log-likelihood windows, or one generation request per repeat.
+Requests = list[list[LoglikelihoodRequest] | list[GenerateRequest]]
 
 
 class Document:
-    """One row of a task. Documents that share a dedup key are of one family, which no split divides."""
+    """Holds one row of a task, with its few-shot examples, lm-eval instances and tokenised requests.
+
+    Documents that share a dedup key form one family, which is never divided between search split and holdout.
+    """
 
     def __init__(self, lm_task: LmEvalTask, number: int, row: Any, seed: int) -> None:
         self.lm_task, self.number, self.row, self._seed = lm_task, number, row, seed
-        with self._blaming():
+        with self._render_error_context():
             self.dedup_keys = lm_task.dedup_keys(row)
         self.family = self.dedup_keys[0]
         self.examples: Sequence[Any] = ()
@@ -33,26 +35,27 @@ class Document:
 
     @property
     def place(self) -> str:
-        """Says where the user finds the document."""
+        """Returns where the user finds the document, such as a line of a file, for use in messages."""
         if self.lm_task.is_from_file:
             return f"{self.lm_task.task.rows[self.row['row']].place} of {self.lm_task.origin}"
         return f"document {self.number + 1} of {self.lm_task.name}"
 
     @cached_property
     def instances(self) -> list[Any]:
-        with self._blaming():
+        """Returns the document's lm-eval `Instance` objects, rendered with its few-shot examples."""
+        with self._render_error_context():
             return self.lm_task.render(self.row, self.number, self.examples)
 
     @property
     def is_truncated(self) -> bool:
-        """Whether the result's tokenizer and context length cut the prompt."""
+        """Returns whether the prompt is truncated under the merged model's tokenizer and context length."""
         request_tokenizer = self.lm_task.request_tokenizer
         if request_tokenizer in self._requests or not self._surely_fits(request_tokenizer):
             self.requests()
         return request_tokenizer in self._truncated_by
 
     def fits(self, request_tokenizer: RequestTokenizer) -> bool:
-        """Returns whether the prompt and its answer fit the context, after any cut that the recipe asks for."""
+        """Returns whether the prompt and its answer fit the context, after any truncation that the recipe asks for."""
         if self._surely_fits(request_tokenizer):
             return True
         with error_context(self.place, TypeError, ValueError):
@@ -64,19 +67,22 @@ class Document:
         return True
 
     def _surely_fits(self, request_tokenizer: RequestTokenizer) -> bool:
-        with self._blaming():
+        with self._render_error_context():
             return self.lm_task.surely_fits(self.row, self.examples, request_tokenizer)
 
-    def _blaming(self) -> AbstractContextManager[None]:
+    def _render_error_context(self) -> AbstractContextManager[None]:
         return error_context(f"{self.place} cannot be rendered", Exception)
 
     @property
     def prompt(self) -> str:
-        """The text before the answer; for a perplexity, the text itself."""
+        """Returns the text before the answer or, for a perplexity task, the scored text itself."""
         return str(self.instances[0].args[0])
 
     def requests(self, request_tokenizer: RequestTokenizer | None = None) -> Requests:
-        """In the result's chat template, or in that of another encoder."""
+        """Returns each instance's engine requests, built once for each request tokenizer.
+
+        The default is the merged model's request tokenizer, and so its chat template.
+        """
         request_tokenizer, instances = request_tokenizer or self.lm_task.request_tokenizer, self.instances
         if request_tokenizer not in self._requests:
             with error_context(self.place, TypeError, ValueError):
@@ -85,7 +91,7 @@ class Document:
                         self._encode(instance, request_tokenizer, None) for instance in instances
                     ]
                 except TooLong:
-                    # lm-eval's rule. A user's own file has been refused by now, unless the recipe states a rule.
+                    # lm-eval truncates on the left. A user's own file only gets here if the recipe sets `truncate`.
                     truncate: Truncation = self.lm_task.settings.truncate or "left"
                     self._requests[request_tokenizer] = [
                         self._encode(instance, request_tokenizer, truncate) for instance in instances
@@ -94,13 +100,13 @@ class Document:
         return self._requests[request_tokenizer]
 
     def respond(self, answers: Callable[[Any], Any], request_tokenizer: RequestTokenizer | None = None) -> Responses:
-        """What lm-eval expects for each instance, given the engine's answer to each request."""
+        """Returns each instance's responses as lm-eval expects them; `answers` gives the response to a request."""
         responses = []
         for instance, requests in zip(self.instances, self.requests(request_tokenizer), strict=True):
             if instance.request_type == "generate_until":
-                written = (request for request in requests if isinstance(request, GenerateRequest))
+                generations = (request for request in requests if isinstance(request, GenerateRequest))
                 responses.append(
-                    [postprocess_generated_text(answers(r).text, list(r.stops), r.think_end) for r in written]
+                    [postprocess_generated_text(answers(r).text, list(r.stops), r.think_end) for r in generations]
                 )
             elif instance.request_type == "loglikelihood":
                 responses.append([tuple(answers(requests[0]))] * instance.repeats)
@@ -118,13 +124,13 @@ class Document:
             ]
         if instance.request_type == "loglikelihood_rolling":
             return request_tokenizer.rolling(*instance.args)
-        (context, own, *further), settings = instance.args, self.lm_task.settings
-        request = request_tokenizer.generate(context, own, settings.generation, truncate)._replace(
+        (context, gen_kwargs, *extra_args), settings = instance.args, self.lm_task.settings
+        request = request_tokenizer.generate(context, gen_kwargs, settings.generation, truncate)._replace(
             think_end=settings.think_end
         )
-        if further:
+        if extra_args:
             request = request._replace(
-                prompt=(), multimodal=(context, settings.uses_chat, as_files(further[0]["visual"]))
+                prompt=(), multimodal=(context, settings.uses_chat, as_files(extra_args[0]["visual"]))
             )
         names = (f"{self._seed} {self.dedup_keys[0]} {instance.idx} {repeat}" for repeat in range(instance.repeats))
         return [request._replace(seed=xxhash.xxh32_intdigest(name.encode())) for name in names]

@@ -1,4 +1,4 @@
-"""Scoring models on batches of documents."""
+"""Scores models on batches of documents."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ Respond = Callable[[Request], Any]  # one model's response to a request
 
 
 class Evaluator:
-    """Turns documents into requests, has them answered, and grades the responses."""
+    """Turns documents into requests, runs them through the result cache, and grades the responses."""
 
     def __init__(self, results: ResultCache, rewards: SqliteCache) -> None:
         self._results, self._rewards = results, rewards
@@ -29,24 +29,27 @@ class Evaluator:
     def evaluate(
         self, models: Sequence[LazyModel], batches: Sequence[DocumentBatch], tokenizer: RequestTokenizer | None = None
     ) -> Iterator[Evaluation]:
-        """Yields each model's scores in turn. `tokenizer` is a source's own, where that differs from the result's."""
-        asked = [request for batch in batches for request in _requests(batch, tokenizer)]
-        distinct = [request for kind in RESPONSE_TYPES for request in dict.fromkeys(asked) if type(request) is kind]
-        places = {request: place for place, request in enumerate(distinct)}
-        # By identity, because hashing a request means reading all its tokens, and this is done for each candidate.
-        place_by_id = {id(request): places[request] for request in asked}
+        """Yields each model's evaluation, in order.
+
+        `tokenizer` is a source model's own request tokenizer, for when that differs from the merged model's.
+        """
+        requested = [request for batch in batches for request in _requests(batch, tokenizer)]
+        distinct = [request for kind in RESPONSE_TYPES for request in dict.fromkeys(requested) if type(request) is kind]
+        indices = {request: index for index, request in enumerate(distinct)}
+        # Keyed by id(), because hashing a request reads all its tokens, and the lookup is repeated for each model.
+        index_by_id = {id(request): indices[request] for request in requested}
         has_reward = any(batch.task.settings.reward and batch.by == "metric" for batch in batches)
 
-        # A reward may wait long on a judge, so it works in a thread while the next model runs. Other metrics stay on
-        # this one, because some use signals for their time limits.
+        # A reward may wait long on an LLM judge, so it runs in a background thread during the next model's inference.
+        # Other metrics stay on this thread, because some use signals for their timeouts.
         waiting: list[Callable[[], Evaluation]] = []
         for output in self._results.outputs(models, distinct):
             parts: list[Callable[[], TaskResult]] = []
             for batch in batches:
-                grade = partial(self._grade, batch, partial(_response, output, place_by_id), tokenizer)
+                grade = partial(self._grade, batch, partial(_response, output, index_by_id), tokenizer)
                 parts.append(in_background(grade).result if batch.task.settings.reward else grade)
             waiting.append(partial(_evaluation, parts, output))
-            if len(waiting) > has_reward:
+            if len(waiting) > (1 if has_reward else 0):
                 yield waiting.pop(0)()
         yield from (finish() for finish in waiting)
 
@@ -92,8 +95,8 @@ def _requests(batch: DocumentBatch, tokenizer: RequestTokenizer | None) -> Itera
             yield from reference.requests
 
 
-def _response(output: ModelOutput, place_by_id: dict[int, int], request: Request) -> Any:
-    if (response := output.responses[place_by_id[id(request)]]) is None:
+def _response(output: ModelOutput, index_by_id: dict[int, int], request: Request) -> Any:
+    if (response := output.responses[index_by_id[id(request)]]) is None:
         raise FloatingPointError  # the model gave NaN
     return response
 
@@ -103,6 +106,7 @@ def _evaluation(parts: Sequence[Callable[[], TaskResult]], output: ModelOutput) 
 
 
 def _closeness(reference: Reference | None, respond: Respond) -> Any:
+    """Returns a document's likelihood score: NOT_APPLICABLE without a reference, None if it is not finite."""
     if reference is None:
         return NOT_APPLICABLE
     try:
@@ -113,6 +117,7 @@ def _closeness(reference: Reference | None, respond: Respond) -> Any:
 
 
 def _weighted_sum(references: Sequence[tuple[Reference, float]], values: np.ndarray) -> tuple[float, np.ndarray]:
+    """Returns the weighted sum of the references' values, and its gradient in the requests' log-likelihoods."""
     parts = np.split(values, np.cumsum([len(reference.requests) for reference, _ in references])[:-1])
     with np.errstate(invalid="ignore"):
         measured = [(weight, *each.measure(part)) for (each, weight), part in zip(references, parts, strict=True)]
@@ -121,12 +126,12 @@ def _weighted_sum(references: Sequence[tuple[Reference, float]], values: np.ndar
 
 
 def _is_still_thinking(completion: Completion, think_end: str | None) -> bool:
-    """Such a model gave no answer, even if its thoughts end in the right number."""
+    """Returns whether the token limit fell inside the reasoning, which is no answer whatever it ends in."""
     return completion.cut_off and think_end is not None and think_end not in completion.text
 
 
 def _up_to_the_stop(completion: Completion, answer: str, think_end: str | None) -> Completion:
-    """The completion with its thinking, but without what follows the answer."""
+    """Returns the completion with its reasoning, but without the text that follows the answer."""
     after_thought = completion.text.rpartition(think_end)[2] if think_end else completion.text
     start = len(completion.text) - len(after_thought) + after_thought.index(answer)
     return completion._replace(text=completion.text[: start + len(answer)])

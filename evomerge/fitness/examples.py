@@ -1,4 +1,4 @@
-"""Held-out documents that the winner and its best rival answered differently."""
+"""Picks held-out documents on which the winning merge and its best rival scored differently, for the report."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,13 @@ from evomerge.fitness.document import Document
 from evomerge.fitness.references import target_text
 from evomerge.fitness.results import TaskResult
 
-_SHOWN, _LONGEST = 5, 1500
+_MAX_EXAMPLES, _MAX_CHARS = 5, 1500
 
 
 @dataclass(frozen=True)
 class Example:
+    """Holds one document as the report shows it: its prompt, the expected answer, and both models' results."""
+
     prompt: str
     expected: str | None
     answers: tuple[str | None, str | None]  # the winner's and the rival's
@@ -21,6 +23,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Holds how many documents the winner won and lost against a rival, with the clearest examples of each."""
+
     wins: int
     losses: int
     won: list[Example]
@@ -28,16 +32,17 @@ class Comparison:
 
 
 def compare_documents(winner: TaskResult, rival: TaskResult) -> Comparison:
-    ours, theirs = winner.by_document, rival.by_document
+    """Compares two models' results on the same batch, document by document."""
+    winner_scores, rival_scores = winner.by_document, rival.by_document
     with np.errstate(invalid="ignore"):
-        leads = np.nan_to_num(winner.batch.task.sign * (ours - theirs))
+        leads = np.nan_to_num(winner.batch.task.sign * (winner_scores - rival_scores))
 
     def widest(gaps: np.ndarray) -> list[Example]:
         examples = []
-        for index in np.argsort(-gaps, kind="stable")[: min(_SHOWN, (gaps > 0).sum())]:
+        for index in np.argsort(-gaps, kind="stable")[: min(_MAX_EXAMPLES, (gaps > 0).sum())]:
             document = winner.batch.documents[index]
             answers = _answer(winner, index), _answer(rival, index)
-            scores = float(ours[index]), float(theirs[index])
+            scores = float(winner_scores[index]), float(rival_scores[index])
             examples.append(Example(shortened(document.prompt), expected_answer(document), answers, scores))
         return examples
 
@@ -45,13 +50,14 @@ def compare_documents(winner: TaskResult, rival: TaskResult) -> Comparison:
 
 
 def expected_answer(document: Document) -> str | None:
-    """As it is shown. A text that is scored whole has none."""
+    """Returns the document's target, shortened for display, or None if it has none, as in a perplexity task."""
     target = None if document.lm_task.output_type == "loglikelihood_rolling" else target_text(document)
     return target and shortened(target)
 
 
 def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 3]} […] {text[-2 * _LONGEST // 3 :]}"
+    """Returns the text for display, with its middle left out if it is long."""
+    return text if len(text) <= _MAX_CHARS else f"{text[: _MAX_CHARS // 3]} […] {text[-2 * _MAX_CHARS // 3 :]}"
 
 
 def _answer(task_result: TaskResult, index: int) -> str | None:

@@ -1,4 +1,4 @@
-"""One lm-eval task and one of its metrics: it renders documents, and grades the answers to them."""
+"""Wraps one lm-eval task and one of its metrics, to render documents and grade the responses to them."""
 
 import copy
 import json
@@ -25,13 +25,15 @@ from evomerge.runtime.sqlite_cache import SqliteCache
 
 NOT_APPLICABLE = "unmarked"  # the value of a document to which the metric does not apply
 CODE_SWITCH = "HF_ALLOW_CODE_EVAL"
-Responses = list[list[Any]]  # a document's: for each instance, one response per repeat
+Responses = list[list[Any]]  # for each instance of one document, one response per repeat
 
 # lm-eval compiles a template anew for each document, which takes thirty times as long as rendering it.
 lm_eval_utils.env.from_string = lru_cache(maxsize=256)(lm_eval_utils.env.from_string)
 
 
 class LmEvalTask:
+    """Wraps an lm-eval task with one chosen metric and filter, or with a reward function in the metric's place."""
+
     def __init__(
         self,
         task: Any,
@@ -67,9 +69,9 @@ class LmEvalTask:
                 f"{self.name} does not say whether {self.metric} is better high or low: set higher_is_better"
             )
         self.aggregate: Callable[[list[Any]], float] = task.aggregation().get(self.metric, statistics.fmean)
-        # Grading calls these for every answer.
-        for method in () if self.is_from_file else ("doc_to_text", "doc_to_target", "doc_to_choice"):
-            setattr(task, method, _remembering(getattr(task, method)))
+        if not self.is_from_file:  # grading calls these for every response, so they are cached
+            for method in ("doc_to_text", "doc_to_target", "doc_to_choice"):
+                setattr(task, method, _cached_per_row(getattr(task, method)))
 
     def _metrics(self, wanted: str) -> dict[str, bool | None]:
         """Returns whether higher is better for each metric. A task's functions may return undeclared ones."""
@@ -89,12 +91,12 @@ class LmEvalTask:
 
     @property
     def evens_lengths(self) -> bool:
-        """Whether the metric divides each choice's log-likelihood by its length."""
+        """Returns whether the metric divides each choice's log-likelihood by its length."""
         return self.metric in ("acc_norm", "acc_bytes")
 
     @property
     def origin(self) -> str:
-        """Where the documents come from, with no local path."""
+        """Returns a phrase for the file or split that the documents come from, without any local path."""
         if isinstance(data := self.settings.data, Path):
             return f"the file {data.name}"
         split = (
@@ -105,7 +107,10 @@ class LmEvalTask:
         return f"the {split} split" + (f" of {data}" if data else "")
 
     def dedup_keys(self, row: Any) -> tuple[int, ...]:
-        """Returns hashes that a row shares with its copies, judged by what the model is given. The first is its own."""
+        """Returns the hashes by which a row's duplicates are found.
+
+        The first is of the whole row. The others are of what the model is given, and of the `group_by` column.
+        """
         column = self.settings.group_by
         if self.is_from_file:
             keys, group = [hash_file_row(self.task.rows[row["row"]]), *row["keys"]], row["group"]
@@ -147,11 +152,11 @@ class LmEvalTask:
         return request_tokenizer.surely_fits(context, max(limit for limit in limits if isinstance(limit, int)))
 
     def cells(self, row: Any) -> Any:
-        """The row as the user knows it."""
+        """Returns the row as the user knows it: for a file task, the file's row rather than the entry made from it."""
         return self.task.cells(row) if self.is_from_file else row
 
     def render(self, row: Any, number: int, examples: Sequence[Any]) -> list[Any]:
-        """lm-eval's instances for a row, after these few-shot examples."""
+        """Returns lm-eval's `Instance` objects for a row, with these few-shot examples in the prompt."""
         context, metadata = self._context(row, examples), (self.name, number, self.task.config.repeats)
         made = self.task.construct_requests(doc=row, ctx=context, metadata=metadata, **self._chat())
         return made if isinstance(made, list) else [made]
@@ -179,7 +184,7 @@ class LmEvalTask:
     def grade(
         self, instances: Sequence[list[Any]], responses: Sequence[Responses], cache: SqliteCache | None = None
     ) -> list[Any]:
-        """The metric's value for each document, given its instances and responses."""
+        """Returns the metric's value for each document, given its instances and responses. `cache` holds rewards."""
         if self.reward:
             pairs = [
                 (self.cells(own[0].doc), text)
@@ -196,7 +201,7 @@ class LmEvalTask:
         for own, answers in zip(graded, responses, strict=True):
             for instance, repeats in zip(own, answers, strict=True):
                 instance.resps, instance.filtered_resps = repeats, {}
-        # The loader has refused such a task unless the user allowed it.
+        # The loader has already refused a task that executes code, unless the user allowed it.
         with code_execution(getattr(self.task, "UNSAFE_CODE", False)):
             self._filter.apply([instance for own in graded for instance in own])
             filtered = ([each.filtered_resps[self._filter.name] for each in own] for own in graded)
@@ -205,7 +210,7 @@ class LmEvalTask:
 
 @contextmanager
 def code_execution(is_allowed: bool) -> Iterator[None]:
-    """Within this block, the `evaluate` library may run what a model wrote, if that is allowed."""
+    """Lets the `evaluate` library run model-written code within the block, if `is_allowed`."""
     if is_set_here := is_allowed and CODE_SWITCH not in os.environ:
         os.environ[CODE_SWITCH] = "1"
     try:
@@ -225,14 +230,15 @@ def _longest(texts: tuple[str, ...]) -> int:
     return max(len(text.encode()) for text in texts)
 
 
-def _remembering(render: Callable[..., Any]) -> Callable[..., Any]:
+def _cached_per_row(render: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `render` with its result cached for each row, by the row's identity."""
     known: dict[int, tuple[Any, Any]] = {}
 
-    def remembered(row: Any, *args: Any, **kwargs: Any) -> Any:
+    def cached(row: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
             return render(row, *args, **kwargs)
         if id(row) not in known:
             known[id(row)] = row, render(row)  # holding the row keeps its id from being reused
         return copy.copy(known[id(row)][1])
 
-    return remembered
+    return cached

@@ -1,4 +1,4 @@
-"""From the names in a recipe to tasks, with their documents split so that no search sees the holdout."""
+"""Loads the tasks that a recipe names, and splits their documents so that no search sees the holdout."""
 
 import copy
 import math
@@ -21,8 +21,8 @@ from evomerge.fitness.splitting import assign_families, random_sample, shuffle, 
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
 
-_FEWSHOT_SEED = 1234  # lm-eval's, so that prompts are the ones it would use
-_LEAST_TO_SEARCH_ON = 50  # a smaller training split holds only few-shot examples
+_FEWSHOT_SEED = 1234  # lm-eval's default, so that the prompts match its own
+_MIN_TRAINING_DOCUMENTS = 50  # a smaller training split is taken to be a pool of few-shot examples
 _NEEDS_PERMISSION = "executes code that the model writes; pass --allow-code-execution to run it"
 
 
@@ -30,13 +30,14 @@ class TaskLoader:
     """Loads the tasks of one recipe, and remembers what is held out in any of them."""
 
     def __init__(self, request_tokenizer: RequestTokenizer, seed: int, allow_code: bool, minutes: float | None) -> None:
-        """No call of a reward may take longer than the search's `minutes`, or than one minute if that is more."""
+        """Limits each call of a reward to the search's `minutes`, or to one minute if that is longer."""
         self._reward_seconds = max(60, 60 * (minutes or math.inf))
         self.request_tokenizer, self._seed, self._allow_code = request_tokenizer, seed, allow_code
         self._held_out: set[int] = set()
         self._manager = cache(lambda path, defaults: TaskManager(include_path=path, include_defaults=defaults))
 
     def load(self, fitness: FitnessSettings) -> list[Task]:
+        """Returns the recipe's tasks, each split into search documents and holdout. It reports all faults at once."""
         faults, tasks = Faults(), {}
         for index, settings in enumerate(fitness.filled()):
             with faults.at("fitness", "tasks", index):
@@ -53,7 +54,7 @@ class TaskLoader:
                 task.holdout, task.documents = task.documents[:count], task.documents[count:]
         families = {document.family for task in tasks.values() for document in task.holdout}
         for task in tasks.values():
-            self._hide([each for each in task.documents + task.holdout if each.family in families])
+            self._mark_held_out([each for each in task.documents + task.holdout if each.family in families])
         for index, task in tasks.items():
             with faults.at("fitness", "tasks", index):
                 self._without_holdout(task)
@@ -61,7 +62,7 @@ class TaskLoader:
         return list(tasks.values())
 
     def load_for_stage(self, fitness: TaskList, task_path: Path | None, stage: int) -> list[Task]:
-        """A stage's own tasks. The recipe's must be loaded first, because their holdout stays hidden here too."""
+        """Returns a stage's own tasks. Call `load` first, because the recipe's holdout is excluded from these too."""
         faults, tasks = Faults(), []
         for index, settings in enumerate(fitness.filled()):
             with faults.at("stages", stage, "fitness", "tasks", index):
@@ -71,13 +72,13 @@ class TaskLoader:
         return tasks
 
     def _order(self, tasks: Sequence[Task]) -> None:
-        """Families are found across the tasks, so that tasks with the same prompts hold out the same ones."""
+        """Assigns families across tasks and shuffles, so that tasks sharing prompts hold out the same ones."""
         assign_families([document for task in tasks for document in task.documents + task.holdout])
         for task in tasks:
             shuffle(task.documents, self._seed)
             shuffle(task.holdout, self._seed)
 
-    def _hide(self, documents: Sequence[Document]) -> None:
+    def _mark_held_out(self, documents: Sequence[Document]) -> None:
         self._held_out.update(key for document in documents for key in document.dedup_keys)
 
     def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
@@ -127,7 +128,7 @@ class TaskLoader:
                 return own
         manager = self._manager(path, True)
         if name not in manager.all_tasks:
-            for file in sorted(path.rglob("*.yaml")) if path else []:  # lm-eval passes over a broken file in silence
+            for file in sorted(path.rglob("*.yaml")) if path else []:  # lm-eval silently skips a broken file
                 with error_context(f"unknown task '{name}', and the task file {file} cannot be read", Exception):
                     load_yaml(file, resolve_func=False)
             raise InputError(f"unknown task '{name}'.{suggestion(name, manager.all_tasks)}")
@@ -138,6 +139,7 @@ class TaskLoader:
             raise InputError(f"{task.task_name} {_NEEDS_PERMISSION}")
 
     def _without_holdout(self, task: Task) -> Task:
+        """Drops the search documents that duplicate held-out ones, draws few-shot examples and checks lengths."""
         hidden = {each.family for each in task.documents if not self._held_out.isdisjoint(each.dedup_keys)}
         searched = [document for document in task.documents if document.family not in hidden]
         task.left_out, task.documents = len(task.documents) - len(searched), searched
@@ -153,16 +155,16 @@ class TaskLoader:
             self._draw_examples(lm_task, documents, searched[0].lm_task)
         check_lengths(task, self.request_tokenizer)
         for document in task.documents[:1] + task.holdout[:1]:
-            document.requests()  # a fault in a template shows now
+            document.requests()  # so that a faulty template fails now, and not during the search
         return task
 
     def _draw_examples(self, lm_task: LmEvalTask, documents: list[Document], searched: LmEvalTask) -> None:
-        """From one stream and in lm-eval's order, as it would draw them."""
+        """Draws each document's few-shot examples as lm-eval would: from one random stream, in its order."""
         task, config = lm_task.task, lm_task.task.config
         count = config.num_fewshot if lm_task.settings.num_fewshot is None else lm_task.settings.num_fewshot
         if not count or lm_task.settings.messages or lm_task.settings.text:
             return
-        # All of a holdout file is held out, so its examples are those of the file that is searched on.
+        # Every row of a holdout file is held out, so its few-shot examples come from the search file.
         pool = self._examples(lm_task) or self._examples(searched)
         sampler = copy.copy(task.sampler).set_rnd(_FEWSHOT_SEED).replace_df(pool)
         sampler.fewshot_indices = None
@@ -182,7 +184,7 @@ class TaskLoader:
 
 
 def check_lengths(task: Task, request_tokenizer: RequestTokenizer) -> None:
-    """Refuses a user's own prompts that do not fit the model's context, unless the recipe says how to cut them."""
+    """Raises if prompts from a user's own data do not fit the model's context, after any `truncate` of the recipe."""
     documents = task.documents + task.holdout if task.settings.data else []
     if unfit := [document for document in documents if not document.fits(request_tokenizer)]:
         advice = "" if task.settings.truncate else ", or say which part to cut with `truncate: left` or `middle`"
@@ -196,7 +198,7 @@ def check_lengths(task: Task, request_tokenizer: RequestTokenizer) -> None:
 
 def _training_split(task: Any) -> str | None:
     split = task.config.training_split
-    if split in task.dataset and len(task.dataset[split]) < min(_LEAST_TO_SEARCH_ON, len(task.eval_docs)):
+    if split in task.dataset and len(task.dataset[split]) < min(_MIN_TRAINING_DOCUMENTS, len(task.eval_docs)):
         return None
     return split
 

@@ -1,4 +1,4 @@
-"""Several tasks' scores as one number to maximise."""
+"""Combines several tasks' scores into one number to maximise."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,14 @@ from evomerge.fitness.results import Evaluation, TaskResult
 from evomerge.fitness.settings import SourceFloor
 from evomerge.fitness.task import Task
 
-_PRICE_OF_SHORTFALL = 2.0
+_SHORTFALL_PENALTY = 2.0
 
 
 class Objective:
+    """Turns an evaluation into a fitness: the weighted mean of normalised scores, less a penalty for missed floors."""
+
     def __init__(self, tasks: Sequence[Task], baselines: Mapping[str, Evaluation]) -> None:
-        """`baselines` are the sources' results by the metric. The best of them sets each task's scale."""
+        """Takes the source models' metric results as `baselines`. The best of them sets each task's scale."""
         self._anchors: dict[Task, float] = {}
         self.floors: dict[Task, float] = {}
         for task in tasks:
@@ -25,13 +27,14 @@ class Objective:
                 self.floors[task] = scores[floor.source] - task.sign * floor.minus if relative else floor  # type: ignore[union-attr,assignment]
 
     def utility(self, task: Task, score: float) -> float:
-        """A score on a scale like that of an accuracy, which stays as it is."""
+        """Returns the score normalised to a scale like an accuracy's, higher being better. An accuracy is unchanged."""
         anchor = self._anchors[task]
         if task.sign < 0 and anchor > 0:
             return 2 * anchor / (anchor + max(score, 0))  # 1 at the best source, and 0 however large a perplexity gets
         return task.sign * score / max(1.0, abs(anchor))
 
     def merit(self, task_result: TaskResult) -> float:
+        """Returns a task result's normalised score: its utility, or the score itself for a likelihood batch."""
         return (
             task_result.score
             if task_result.batch.by == "likelihood"
@@ -39,11 +42,11 @@ class Objective:
         )
 
     def merits(self, evaluation: Evaluation) -> list[float]:
-        """Returns the merit of each task that has a weight, which is what a Pareto front is drawn over."""
+        """Returns the normalised score of each task that has a weight; these are the axes of the Pareto front."""
         return [self.merit(result) for result in evaluation.tasks if result.batch.task.settings.weight]
 
     def shortfall(self, result: Evaluation) -> float:
-        """How far below their floors the scores are, added up."""
+        """Returns the total by which the normalised metric scores fall below their floors."""
         floored = [
             task_result
             for task_result in result.tasks
@@ -52,20 +55,22 @@ class Objective:
         return sum(max(0.0, -self.margin(task_result)) for task_result in floored)
 
     def margin(self, task_result: TaskResult) -> float:
+        """Returns the normalised score minus the normalised floor, which is negative if the floor is missed."""
         task = task_result.batch.task
         return round(self.merit(task_result) - self.utility(task, self.floors[task]), 12)
 
     def mean(self, result: Evaluation) -> float:
-        """The weighted mean of the tasks' merits; −∞ for a model that gave NaN."""
-        marked = [task_result for task_result in result.tasks if task_result.has_values]
-        total = sum(task_result.batch.task.settings.weight * self.merit(task_result) for task_result in marked)
-        mean = total / (sum(task_result.batch.task.settings.weight for task_result in marked) or 1)
+        """Returns the weighted mean of the tasks' normalised scores, or −∞ for a model that gave NaN."""
+        scored = [task_result for task_result in result.tasks if task_result.has_values]
+        total = sum(task_result.batch.task.settings.weight * self.merit(task_result) for task_result in scored)
+        mean = total / (sum(task_result.batch.task.settings.weight for task_result in scored) or 1)
         return mean if math.isfinite(mean) else -math.inf
 
     def fitness(self, result: Evaluation) -> float:
-        return self.mean(result) - _PRICE_OF_SHORTFALL * self.shortfall(result)
+        """Returns the weighted mean minus the penalty for missed floors, which is what the search maximises."""
+        return self.mean(result) - _SHORTFALL_PENALTY * self.shortfall(result)
 
     def standing(self, result: Evaluation) -> tuple[bool, float]:
-        """What finalists are ordered by: meeting every floor comes first."""
+        """Returns the sort key for finalists: first whether every floor is met, then the fitness."""
         fitness = self.fitness(result)
         return math.isfinite(fitness) and not self.shortfall(result), fitness

@@ -1,4 +1,4 @@
-"""What a good answer to a document is, so that a model can be ranked by how likely it finds that."""
+"""Builds reference answers for documents, so that models can be ranked by the likelihood that they give them."""
 
 import math
 from collections.abc import Sequence
@@ -10,47 +10,50 @@ from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
 from evomerge.fitness.document import Document
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
 
-# Log-likelihood is counted per token, so that long answers do not drown short ones, but over at least this many.
-_LEAST_TOKENS = 4
+# Log-likelihood is averaged per token, so that long answers do not outweigh short ones, but over at least this many.
+_MIN_TOKENS = 4
 
 
 class TextReference(NamedTuple):
+    """Holds the requests that score a reference text by its log-likelihood per token."""
+
     requests: tuple[LoglikelihoodRequest, ...]
 
     def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
-        """The document's value, and its slope along each request's log-likelihood."""
-        tokens = max(_LEAST_TOKENS, sum(request.scored for request in self.requests))
+        """Returns the log-likelihood per token, and its gradient with respect to each request's log-likelihood."""
+        tokens = max(_MIN_TOKENS, sum(request.scored for request in self.requests))
         return float(log_likelihoods.sum()) / tokens, np.full(len(self.requests), 1 / tokens)
 
 
 class ChoiceReference(NamedTuple):
-    """The likelihood of a right choice among all the choices."""
+    """Holds the requests that score the probability of a correct choice, normalised over all the choices."""
 
     requests: tuple[LoglikelihoodRequest, ...]
-    right: np.ndarray
-    factors: np.ndarray  # for a metric that evens out the choices' lengths
+    right: np.ndarray  # mask of the correct choices
+    factors: np.ndarray  # length normalisation of each choice, for metrics such as acc_norm
 
     def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the correct choices' scaled log-probability, and its gradient in each choice's log-likelihood."""
         every = log_likelihoods * self.factors
         right = np.where(self.right, every, -np.inf)
         every_total, right_total = np.logaddexp.reduce(every), np.logaddexp.reduce(right)
         grads = (np.exp(right - right_total) - np.exp(every - every_total)) * self.factors
-        return float(right_total - every_total) / _LEAST_TOKENS, grads / _LEAST_TOKENS
+        return float(right_total - every_total) / _MIN_TOKENS, grads / _MIN_TOKENS
 
 
 Reference = TextReference | ChoiceReference
 
 
 def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
-    """From 0 to 1: for a short answer, the root of its probability.
+    """Returns a likelihood score from 0 to 1, which for a short answer is the square root of its probability.
 
-    Candidates are ranked by this, because in a mean of logarithms a few hopeless documents would outvote the rest.
+    Candidates are ranked by this, because a few very unlikely documents would dominate a mean of log-likelihoods.
     """
-    return math.exp(reference.measure(log_likelihoods)[0] * _LEAST_TOKENS / 2)
+    return math.exp(reference.measure(log_likelihoods)[0] * _MIN_TOKENS / 2)
 
 
 def given_reference(document: Document) -> Reference | None:
-    """The reference that the task itself provides."""
+    """Returns the reference built from the task's own label for the document, or None if there is no usable one."""
     if document.lm_task.output_type == "multiple_choice":
         return _choices(document)
     if document.lm_task.output_type == "generate_until":
@@ -64,6 +67,7 @@ def given_reference(document: Document) -> Reference | None:
 
 
 def target_text(document: Document) -> str | None:
+    """Returns the document's target as text (the first, if there are several), or None if it has none."""
     task = document.lm_task.task
     if task.config.doc_to_target is None:
         return None
@@ -75,7 +79,11 @@ def target_text(document: Document) -> str | None:
 
 
 def written_reference(document: Document, answer: str, cut_off: bool = False) -> TextReference | None:
-    """An answer with the line break or end token that closes it, because a model must also know when to stop."""
+    """Returns a reference for a generated answer, or None if it has no tokens to score.
+
+    Unless the answer was `cut_off`, the line break or EOS token that ends it is scored too, because a model must also
+    know when to stop.
+    """
     request, request_tokenizer = document.requests()[0][0], document.lm_task.request_tokenizer
     assert isinstance(request, GenerateRequest)
     ending = next((stop for stop in request.stops if stop.isspace()), "")
@@ -111,12 +119,15 @@ def _choices(document: Document) -> ChoiceReference | None:
 
 
 def _preferred_by_metric(document: Document, count: int) -> np.ndarray:
-    """A task that grades in its own way may have a dummy target, so we ask what it makes of each choice."""
+    """Returns a mask of the correct choices, found by grading a confident prediction of each in turn.
+
+    A task with its own `process_results` may have a dummy target, so the target cannot be used.
+    """
     lm_task, instances = document.lm_task, range(len(document.instances))
-    sure_of: Sequence[list[list[tuple[float, bool]]]] = [
+    predictions: Sequence[list[list[tuple[float, bool]]]] = [
         [[(-0.01, True) if index == choice else (-20.0, False)] for index in instances] for choice in range(count)
     ]
-    values = lm_task.grade([document.instances] * count, sure_of)
+    values = lm_task.grade([document.instances] * count, predictions)
     scores = np.array([0.0 if value is NOT_APPLICABLE else lm_task.aggregate([value]) for value in values])
     scores = scores if lm_task.higher_is_better else -scores
     return scores > (scores.max() + scores.min()) / 2

@@ -1,4 +1,4 @@
-"""A user's function as the metric."""
+"""Runs a user's reward function as a task's metric."""
 
 import ast
 import logging
@@ -20,14 +20,14 @@ from evomerge.runtime.sqlite_cache import SqliteCache
 log = logging.getLogger(__name__)
 
 BATCH = 64
-PAUSES = (1.0, 4.0, 16.0)  # in seconds, before each further try
-FIRST_REPORT = 15.0  # seconds without an answer; each further report comes after twice as long
+PAUSES = (1.0, 4.0, 16.0)  # seconds to wait before each retry
+FIRST_REPORT = 15.0  # seconds before the first "still waiting" warning; the total wait doubles for each next one
 CALL_THREAD = "evomerge-reward"  # the name of a thread that is inside the user's function
 T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T], name: str | None = None) -> Future[T]:
-    """Runs the work in a thread that nothing has to wait for, so that a run can stop while a judge hangs."""
+    """Runs `work` in a daemon thread and returns its future, so that a run can exit while a reward call hangs."""
     future = Future[T]()
 
     def run() -> None:
@@ -40,15 +40,15 @@ def in_background(work: Callable[[], T], name: str | None = None) -> Future[T]:
     return future
 
 
-class _Hung(InputError):
-    pass
+class _RewardTimeout(InputError):
+    """Signals that a call of the reward function exceeded its time limit. Such a call is not retried."""
 
 
 class Reward:
-    """A user's function that judges written answers. It is called by one thread at a time."""
+    """Calls a user's function that scores generated answers, one thread at a time, with caching and retries."""
 
     def __init__(self, file: Path, name: str, most_seconds: float = math.inf) -> None:
-        """A call that takes longer than `most_seconds` stops the run."""
+        """Loads the function `name` from `file`. A call that takes longer than `most_seconds` stops the run."""
         self._label, self._lock = f"the reward {file.name}:{name}", threading.Lock()
         self._most_seconds = most_seconds
         with error_context(f"{self._label} cannot be loaded", Exception):
@@ -57,7 +57,7 @@ class Reward:
         if name not in functions:
             raise InputError(f"{file} has no function '{name}'.{suggestion(name, functions)}")
         self._function, code = functions[name], file.read_bytes()
-        # What decides its values beside the file: what the file states, or else the variables that it names.
+        # Besides the file's code, the cache key covers its CACHE_KEY or else the environment variables that it names.
         named = {node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)}
         outside = {variable: value for variable, value in os.environ.items() if variable in named}
         outside = {"CACHE_KEY": repr(defined["CACHE_KEY"])} if "CACHE_KEY" in defined else outside
@@ -65,27 +65,29 @@ class Reward:
         self._version = code + name.encode() + "".join(self.depends_on.values()).encode()
 
     def __call__(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], cache: SqliteCache) -> list[float]:
-        """The function is asked only about answers that it has not judged in this run folder."""
+        """Returns each response's reward, calling the function only for those not yet in the run folder's cache."""
         with self._lock:
-            return self._judge(rows, responses, cache)
+            return self._cached_rewards(rows, responses, cache)
 
-    def _judge(self, rows: Sequence[dict[str, Any]], responses: Sequence[str], cache: SqliteCache) -> list[float]:
+    def _cached_rewards(
+        self, rows: Sequence[dict[str, Any]], responses: Sequence[str], cache: SqliteCache
+    ) -> list[float]:
         pairs = list(zip(rows, responses, strict=True))
         keys = ["reward " + xxhash.xxh3_128_hexdigest(self._version + repr(pair).encode()) for pair in pairs]
         known = {key: cache.get(key) for key in keys}
         new = list({key: pair for key, pair in zip(keys, pairs, strict=True) if known[key] is None}.items())
         for start in range(0, len(new), BATCH):
             batch = dict(new[start : start + BATCH])
-            for key, value in zip(batch, self._insist(list(batch.values())), strict=True):
+            for key, value in zip(batch, self._call_with_retries(list(batch.values())), strict=True):
                 cache.put(key, value)
                 known[key] = value
         return [known[key] for key in keys]
 
-    def _insist(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
+    def _call_with_retries(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
         for pause in PAUSES:
             try:
-                return self._ask(pairs)
-            except _Hung:
+                return self._call_once(pairs)
+            except _RewardTimeout:
                 raise
             except Exception as error:  # the user's code may fail in any way
                 log.warning("Trying %s again after %s: %s", self._label, type(error).__name__, error)
@@ -93,9 +95,9 @@ class Reward:
         with error_context(
             f"{self._label} keeps failing; once it works, the same command goes on from here", Exception
         ):
-            return self._ask(pairs)
+            return self._call_once(pairs)
 
-    def _ask(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
+    def _call_once(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
         rows, responses = [dict(row) for row, _ in pairs], [text for _, text in pairs]
         call, waited = (
             in_background(lambda: [float(value) for value in self._function(rows, responses)], CALL_THREAD),
@@ -103,7 +105,7 @@ class Reward:
         )
         while not wait([call], step := min(max(FIRST_REPORT, waited), self._most_seconds - waited)).done:
             if (waited := waited + step) >= self._most_seconds:
-                raise _Hung(
+                raise _RewardTimeout(
                     f"{self._label} has not answered for {waited:.0f} s, which is more than the recipe's `minutes`; "
                     "once it works, the same command goes on from here"
                 )

@@ -1,4 +1,4 @@
-"""The `fitness` part of a recipe."""
+"""Defines and validates the `fitness` section of a recipe."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ from pydantic import (
 from evomerge.config.settings import Invalid, LocalPath, Settings, beside_the_file
 from evomerge.errors import Fault
 
-UNSETTLED = "???"  # what `init` writes where it cannot tell what the user means
+UNSETTLED = "???"  # the placeholder that `init` writes for a value that it cannot infer
 _KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text", "target_delimiter")
 
 
@@ -52,12 +52,14 @@ Label = Annotated[str, BeforeValidator(_as_label, json_schema_input_type=str | f
 
 
 class SourceFloor(Settings):
+    """Sets a task's floor to a source model's score, made worse by `minus`."""
+
     source: str
     minus: float = 0.0
 
 
 class SharedSettings(Settings):
-    """Keys of a task that may also be set for all tasks at once."""
+    """Holds the keys of a task that may also be set for all tasks at once."""
 
     metric: str | None = None
     limit: PositiveInt | None = None
@@ -71,6 +73,8 @@ class SharedSettings(Settings):
 
 
 class TaskSettings(SharedSettings):
+    """Describes one task: an lm-eval task or group by `name`, or the user's own rows in `data`."""
+
     name: str
     weight: float = Field(1.0, ge=0)
     split: str | None = None
@@ -91,15 +95,16 @@ class TaskSettings(SharedSettings):
 
     @property
     def uses_chat(self) -> bool:
+        """Returns whether prompts go through the chat template."""
         return (self.chat or self.messages is not None) and self.text is None
 
     @property
     def is_one_line(self) -> bool:
-        """Whether a written answer counts only up to its first line break."""
+        """Returns whether a generated answer counts only up to its first line break."""
         return self.match == "exact" and self.pattern is None and self.reward is None
 
     def held_out_as(self, other: str | Path, metric: str) -> "TaskSettings":
-        """The settings of this task's holdout: another task, or for a user's file another file."""
+        """Returns the settings for this task's holdout, which is another task or, with `data`, another file."""
         place = {"data": other} if self.data is not None else {"name": other}
         return self.model_copy(update=place | {"split": None, "metric": self.metric or metric})
 
@@ -121,8 +126,8 @@ class TaskSettings(SharedSettings):
             raise ValueError("with 'data', give one of 'prompt', 'messages' and 'text'")
         if "text" in given and (given - {"text", "subset"} or self.reward):
             raise ValueError("'text' is scored by perplexity, and takes no answer, choices or reward")
-        if "answer" not in given and (needy := given & {"choices", "match", "pattern"}):
-            raise ValueError(f"'{min(needy)}' needs an 'answer'")
+        if "answer" not in given and (dependent := given & {"choices", "match", "pattern"}):
+            raise ValueError(f"'{min(dependent)}' needs an 'answer'")
         if "prompt" in given and "answer" not in given and not self.reward:
             raise ValueError("'prompt' needs an 'answer' or a 'reward'")
         if len(given & {"choices", "match", "pattern"}) + bool(self.reward) > 1:
@@ -137,6 +142,8 @@ class TaskSettings(SharedSettings):
 
 
 class TaskList(SharedSettings):
+    """Lists the tasks that models are scored on, with the keys that they share."""
+
     task_path: LocalPath | None = None
     tasks: list[TaskSettings] = Field(min_length=1)
 
@@ -155,7 +162,7 @@ class TaskList(SharedSettings):
         return self
 
     def filled(self) -> list[TaskSettings]:
-        """The tasks, with the shared keys filled in."""
+        """Returns the tasks, with the shared keys filled in where a task does not set them."""
         shared = {key: getattr(self, key) for key in SharedSettings.model_fields}
         return [
             task.model_copy(update={key: value for key, value in shared.items() if key not in task.model_fields_set})
@@ -164,6 +171,8 @@ class TaskList(SharedSettings):
 
 
 class FitnessSettings(TaskList):
+    """Lists the recipe's tasks and their holdout: a fraction of the documents, or one task or file for each."""
+
     holdout: float | list[str | Path] = 0.2
 
     @field_validator("holdout", mode="before", json_schema_input_type=float | list[str] | str)

@@ -1,4 +1,4 @@
-"""Confidence intervals for any metric, by a jackknife that leaves out whole families of documents."""
+"""Computes confidence intervals for any metric, by a jackknife that leaves out whole families of documents."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,22 +10,22 @@ from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
 from evomerge.fitness.results import Evaluation, TaskResult
 from evomerge.fitness.task import Task
 
-LEAST_FAMILIES = 6  # with fewer, even a clean sweep happens by chance more than once in twenty
-_MOST_BLOCKS, _MOST_SLOW_BLOCKS = 200, 50
+LEAST_FAMILIES = 6  # with fewer, even winning on all of them has a two-sided p above 0.05
+_MAX_BLOCKS, _MAX_SLOW_BLOCKS = 200, 50
 _POWER = 0.8
 
 Scale = Callable[[float], float]
 
 
 class Estimate(NamedTuple):
-    """A value with its standard error, which is infinite where there is too little to judge by."""
+    """Holds a value with its standard error, which is infinite where there is too little data to estimate it."""
 
     mean: float
     error: float
     degrees_of_freedom: float = math.inf
 
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
-        """Returns the 95% interval, widened so that it holds for this many comparisons at once."""
+        """Returns the 95% t interval, Bonferroni-corrected for this many comparisons."""
         margin = _quantile(self.degrees_of_freedom, 1 - 0.025 / comparisons) * self.error
         return round(self.mean - margin, 12), round(self.mean + margin, 12)
 
@@ -33,31 +33,31 @@ class Estimate(NamedTuple):
 class Jackknife:
     """Estimates weighted sums of the tasks' scores, or of two models' differences, on one set of documents.
 
-    Families are dealt into at most 200 blocks, so that the time is linear in the number of documents.
+    Families are assigned round-robin to at most 200 blocks, so that the time is linear in the number of documents.
     """
 
     def __init__(self, result: Evaluation) -> None:
-        # Metrics such as BLEU work through all the text again for each block.
+        # Corpus metrics such as BLEU process all the text again for each block, so they get fewer blocks.
         is_slow = any(
             isinstance(each.values[0], tuple) and isinstance(each.values[0][-1], str) for each in result.tasks
         )
         families = dict.fromkeys(
             document.family for task_result in result.tasks for document in task_result.batch.documents
         )
-        self._count = min(len(families), _MOST_SLOW_BLOCKS if is_slow else _MOST_BLOCKS)
+        self._count = min(len(families), _MAX_SLOW_BLOCKS if is_slow else _MAX_BLOCKS)
         self._block_of = {family: number % self._count for number, family in enumerate(families)}
         self._known: dict[int, tuple[TaskResult, dict[int, float]]] = {}
 
     def estimate(self, scales: Mapping[Task, Scale], result: Evaluation, less: Evaluation | None = None) -> Estimate:
-        """Returns the sum of each task's scaled score, less that of another result on the same documents."""
+        """Estimates the sum of the tasks' scaled scores, minus the same sum for `less` on the same documents."""
         if result is less:
             return Estimate(0.0, 0.0)
         signed = [(1, result)] if less is None else [(1, result), (-1, less)]
         mean, total, unseen, parts, used = 0.0, np.zeros(self._count), 0.0, [], set[int]()
         for task, scale in scales.items():
-            task_result = [(sign, each.of(task)) for sign, each in signed]
-            mean += sum(sign * scale(each.score) for sign, each in task_result)
-            without = [(sign, each.score, self._scores_without_each_block(each)) for sign, each in task_result]
+            task_results = [(sign, each.of(task)) for sign, each in signed]
+            mean += sum(sign * scale(each.score) for sign, each in task_results)
+            without = [(sign, each.score, self._scores_without_each_block(each)) for sign, each in task_results]
             blocks = sorted({block for *_, scores in without for block in scores})
             values = np.array([sum(s * scale(scores.get(b, whole)) for s, whole, scores in without) for b in blocks])
             if len(blocks) < 2 or not np.isfinite(values).all():
@@ -65,10 +65,11 @@ class Jackknife:
                 continue
             deviations = (values - values.mean()) * math.sqrt(1 - 1 / len(blocks))
             total[blocks] += deviations
-            # A small sample may lack the rare cases: allow for one more like its most extreme, and two at the bounds.
-            step = _weight_of_one_document([each for _, each in task_result])
+            # A small holdout may lack rare cases, so add the variance of one more block like the most extreme one,
+            # and of two documents at the metric's bounds.
+            step = _weight_of_one_document([each for _, each in task_results])
             allowance = (deviations**2).max() + 2 * (
-                scale(task_result[0][1].score + step) - scale(task_result[0][1].score)
+                scale(task_results[0][1].score + step) - scale(task_results[0][1].score)
             ) ** 2
             unseen += allowance
             parts.append(((deviations**2).sum() + allowance, len(blocks) - 1))
@@ -81,9 +82,9 @@ class Jackknife:
         if id(task_result) not in self._known:
             task, documents, *_ = task_result.batch
             blocks = np.array([self._block_of[document.family] for document in documents])
-            marked = blocks[[value is not NOT_APPLICABLE for value in task_result.values]]
-            scores = task.scores_of_parts(documents, task_result.values, (blocks != each for each in np.unique(marked)))
-            self._known[id(task_result)] = task_result, dict(zip(np.unique(marked).tolist(), scores, strict=True))
+            scored = blocks[[value is not NOT_APPLICABLE for value in task_result.values]]
+            scores = task.scores_of_parts(documents, task_result.values, (blocks != each for each in np.unique(scored)))
+            self._known[id(task_result)] = task_result, dict(zip(np.unique(scored).tolist(), scores, strict=True))
         return self._known[id(task_result)][1]
 
 
@@ -94,9 +95,9 @@ def can_judge(tasks: Sequence[Task]) -> bool:
 
 
 def detectable_gain(tasks: Sequence[Task]) -> float:
-    """Returns the least gain in the tasks' mean that their holdout shows four times in five.
+    """Returns the smallest gain in the tasks' mean that their holdout detects with 80% power.
 
-    It is in standard deviations of the difference on one document.
+    The unit is the standard deviation of the per-document difference.
     """
     weights = np.array([task.settings.weight for task in tasks]) if len(tasks) > 1 else np.ones(1)
     families = np.array([len({document.family for document in task.holdout}) for task in tasks])
@@ -111,16 +112,16 @@ def is_share(task_result: TaskResult) -> bool:
     return all(isinstance(value, int | float | np.number | np.bool_) and 0 <= value <= 1 for value in values)
 
 
-def _weight_of_one_document(task_result: Sequence[TaskResult]) -> float:
-    """How far one document can move a score between 0 and 1. Other metrics have no bounds to go by."""
-    if not all(map(is_share, task_result)):
+def _weight_of_one_document(task_results: Sequence[TaskResult]) -> float:
+    """Returns how far one document can move a score between 0 and 1, or 0 for a metric without such bounds."""
+    if not all(map(is_share, task_results)):
         return 0.0
-    values = [value for each in task_result for value in each.values if value is not NOT_APPLICABLE]
-    return (float(max(values)) - float(min(values)) or 1.0) * len(task_result) / len(values)
+    values = [value for each in task_results for value in each.values if value is not NOT_APPLICABLE]
+    return (float(max(values)) - float(min(values)) or 1.0) * len(task_results) / len(values)
 
 
 def _welch(parts: Sequence[tuple[float, int]]) -> float:
-    """The degrees of freedom of a sum of variances, each with its own."""
+    """Returns the Welch-Satterthwaite degrees of freedom for a sum of (variance, degrees of freedom) parts."""
     spread = sum(variance**2 / freedom for variance, freedom in parts)
     return sum(variance for variance, _ in parts) ** 2 / spread if spread else math.inf
 

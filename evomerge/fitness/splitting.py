@@ -1,4 +1,4 @@
-"""Sampling, ordering and dividing documents so that related ones are never on both sides of a split."""
+"""Samples, orders and splits documents so that duplicates and related ones are never on both sides of a split."""
 
 import heapq
 import unicodedata
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Related(Protocol):
-    """A document, as far as splitting is concerned."""
+    """Describes what splitting needs of a document: its dedup keys, and its family (its cluster of duplicates)."""
 
     dedup_keys: tuple[int, ...]
     family: int
@@ -24,14 +24,17 @@ def hash_text(text: str) -> int:
 
 
 def text_keys(text: str, further: str = "") -> list[int]:
-    """Returns hashes that a text shares with its copies in other capitals, spacing or order of words."""
+    """Returns dedup keys for a text that ignore case, whitespace and word order. `further` is hashed into each."""
     words = unicodedata.normalize("NFKC", text).casefold().split()
     further = "".join(further.casefold().split())
     return [hash_text(f"{form}\0{further}") for form in ("".join(words), " ".join(sorted(words)))]
 
 
 def random_sample(rows: Iterable[T], limit: int | None, seed: int, identity: Callable[[T], int]) -> list[T]:
-    """Returns a random sample in the given order, and holds no more. It follows from the seed and the content alone."""
+    """Returns up to `limit` random rows in their original order, keeping no more than that in memory.
+
+    The choice depends only on the seed and on each row's `identity`, a hash of its content.
+    """
     if limit is None:
         return list(rows)
     chosen = heapq.nsmallest(limit, enumerate(rows), key=lambda pair: _rank(identity(pair[1]), seed))
@@ -39,7 +42,7 @@ def random_sample(rows: Iterable[T], limit: int | None, seed: int, identity: Cal
 
 
 def assign_families(documents: Sequence[Related]) -> None:
-    """Gives the same `family` to all documents that a chain of shared keys joins: the least of their first keys."""
+    """Gives one `family` to all documents that shared dedup keys connect: the smallest of their first keys."""
     parents: dict[int, int] = {}
 
     def root(key: int) -> int:
@@ -59,12 +62,12 @@ def assign_families(documents: Sequence[Related]) -> None:
 
 
 def shuffle(documents: list[T], seed: int) -> None:
-    """Orders the documents' families by their content and the seed alone, and so alike in every task."""
+    """Shuffles whole families in place, by their content and the seed alone, so that every task orders them alike."""
     documents.sort(key=lambda document: _rank(document.family, seed))  # type: ignore[attr-defined]
 
 
 def whole_families(documents: Sequence[Related], count: int) -> int:
-    """Returns the least number of leading documents, from `count` up, that splits no family."""
+    """Returns the smallest number of leading documents, from `count` up, that splits no family."""
     taken = 0
     for _, family in groupby(documents, lambda document: document.family):
         if taken >= count:

@@ -1,4 +1,4 @@
-"""A task of the recipe: one lm-eval task or a whole group, with its documents."""
+"""Defines a recipe's task: one lm-eval task or a whole group, with its documents."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,45 +16,56 @@ from evomerge.fitness.settings import TaskSettings
 
 @dataclass(eq=False)
 class Task:
+    """Holds one recipe task's search and holdout documents, and aggregates per-document values into its score."""
+
     settings: TaskSettings
-    documents: list[Document]  # all that a search may see, in an order shuffled by the seed
+    documents: list[Document]  # the search split, shuffled by the seed
     holdout: list[Document]
-    weight_by_size: bool  # how a group averages its tasks
-    left_out: int = 0  # documents that are not searched on, because a copy of them is held out
+    weight_by_size: bool  # whether a group's mean weights its subtasks by their number of documents
+    left_out: int = 0  # number of documents dropped from the search split because a duplicate is held out
     _references: dict[Document, Reference | None] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
+        """Returns the task's name in the recipe."""
         return self.settings.name
 
     @property
     def metric(self) -> str:
+        """Returns the name of the metric that scores the task."""
         return self.documents[0].lm_task.metric
 
     @property
     def sign(self) -> int:
+        """Returns 1 if a higher score is better, and -1 if a lower one is."""
         return 1 if self.documents[0].lm_task.higher_is_better else -1
 
     @property
     def guides_search(self) -> bool:
+        """Returns whether the task affects the search, through a weight or a floor (`at_least`)."""
         return self.settings.weight > 0 or self.settings.at_least is not None
 
     @property
     def has_images(self) -> bool:
+        """Returns whether any of the task's documents comes from a multimodal lm-eval task."""
         return any(document.lm_task.has_images for document in self.documents)
 
     @property
     def is_smooth(self) -> bool:
-        """Whether the metric is itself a likelihood."""
+        """Returns whether the metric is itself a likelihood, such as a perplexity."""
         return self.documents[0].lm_task.output_type == "loglikelihood_rolling" or self.metric.endswith("perplexity")
 
     def reference(self, document: Document) -> Reference | None:
+        """Returns the document's reference answer from the task's own labels, if it has one, and caches it."""
         if document not in self._references:
             self._references[document] = given_reference(document)
         return self._references[document]
 
     def score(self, documents: Sequence[Document], values: Sequence[Any]) -> float:
-        """The metric over just these documents: one such as perplexity or BLEU is not a mean of their values."""
+        """Returns the metric aggregated over just these documents, or NaN if any value is None.
+
+        It uses lm-eval's aggregation, because a metric such as perplexity or BLEU is not a mean of per-document values.
+        """
         by_lm_task: dict[LmEvalTask, list[Any]] = {}
         for document, value in zip(documents, values, strict=True):
             if value is None:
@@ -66,13 +77,13 @@ class Task:
     def scores_of_parts(
         self, documents: Sequence[Document], values: Sequence[Any], masks: Iterable[np.ndarray]
     ) -> Iterator[float]:
-        """Yields the score of the documents that each mask selects. For many masks, this is quicker than `score`."""
-        is_sound, boxed = all(value is not None for value in values), np.fromiter(values, object, len(values))
-        places: dict[LmEvalTask, list[int]] = {}
+        """Yields the score of the documents that each mask selects. For many masks, this is faster than `score`."""
+        is_valid, boxed = all(value is not None for value in values), np.fromiter(values, object, len(values))
+        positions: dict[LmEvalTask, list[int]] = {}
         for index, (document, value) in enumerate(zip(documents, values, strict=True)):
-            if is_sound and value is not NOT_APPLICABLE:
-                places.setdefault(document.lm_task, []).append(index)
-        arrays = {lm_task: np.array(indices) for lm_task, indices in places.items()}
+            if is_valid and value is not NOT_APPLICABLE:
+                positions.setdefault(document.lm_task, []).append(index)
+        arrays = {lm_task: np.array(indices) for lm_task, indices in positions.items()}
         for mask in masks:
             parts = {lm_task: boxed[indices[mask[indices]]].tolist() for lm_task, indices in arrays.items()}
             yield self._average({lm_task: part for lm_task, part in parts.items() if part})
@@ -80,15 +91,15 @@ class Task:
     def _average(self, by_lm_task: dict[LmEvalTask, list[Any]]) -> float:
         if not by_lm_task:
             return math.nan
-        shares = [len(values) if self.weight_by_size else 1 for values in by_lm_task.values()]
+        weights = [len(values) if self.weight_by_size else 1 for values in by_lm_task.values()]
         scores = [_aggregate(lm_task, values) for lm_task, values in by_lm_task.items()]
-        return sum(share / sum(shares) * score for share, score in zip(shares, scores, strict=True))
+        return sum(weight / sum(weights) * score for weight, score in zip(weights, scores, strict=True))
 
 
 def _aggregate(lm_task: LmEvalTask, values: list[Any]) -> float:
     try:
         return float(lm_task.aggregate(values))
-    except OverflowError:  # the perplexity of a model that is no use at all
+    except OverflowError:  # the perplexity of a broken model can overflow
         return math.inf
     except (TypeError, ValueError) as error:
         raise InputError(f"{lm_task.metric} of {lm_task.name} does not come to one number: {error}") from error

@@ -1,4 +1,4 @@
-"""lm-eval's requests as tokens, split, prefixed and truncated as its Hugging Face model does it."""
+"""Tokenises lm-eval's requests, splitting, prefixing and truncating them as its Hugging Face model (HFLM) does."""
 
 import json
 import re
@@ -25,11 +25,11 @@ Truncation = Literal["left", "middle"] | None
 
 
 class TooLong(InputError):
-    """A prompt and its answer do not fit the model's context, and nothing says how to cut the prompt."""
+    """Signals that a prompt and its answer do not fit the model's context, and that no truncation applies."""
 
 
 class Conversation(str):
-    """A prompt as one chat template wrote it. It keeps its messages, so that another template can write it too."""
+    """Holds a prompt rendered by one chat template, with its messages, so that another template can render it too."""
 
     messages: list[dict[str, Any]]
     options: dict[str, Any]
@@ -47,9 +47,9 @@ class RequestTokenizer:
         defaults: dict[str, Any] | None = None,
         takes_images: bool = False,
     ) -> None:
-        """`now` is the date for chat templates that print one. `takes_images` says that the model takes images.
+        """Takes `now` as the date for chat templates that print one, and `takes_images` for a vision-language model.
 
-        `defaults` replace settings of the result's generation config.
+        `defaults` override settings of the merged model's generation config.
         """
         self._now = now
         self.tokenizer, self._defaults, self.takes_images = tokenizer, defaults or {}, takes_images
@@ -66,6 +66,7 @@ class RequestTokenizer:
         tools: list[Any] | None = None,
         reply: dict[str, Any] | None = None,
     ) -> Conversation:
+        """Applies the chat template to the messages. `extras` are further keyword arguments for the template."""
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
         options: dict[str, Any] = {**ending, "tools": tools, **extras}
         prompt = Conversation(self._apply_template(messages, options))
@@ -73,13 +74,16 @@ class RequestTokenizer:
         return prompt
 
     def surely_fits(self, context: str, answer_tokens: int) -> bool:
-        """Tells without tokenising, because no token is shorter than a byte."""
+        """Returns True only if the prompt and answer fit. It counts bytes, because no token is shorter than a byte."""
         return len(self._in_own_template(context).encode()) + answer_tokens + _SPECIAL_TOKENS <= self.max_length
 
     def likelihood(
         self, context: str, continuation: str, truncate: Truncation, as_lm_eval: bool = True
     ) -> LoglikelihoodRequest:
-        """Where a token spans the two texts, lm-eval drops it. Without `as_lm_eval`, it is scored."""
+        """Returns the request that scores a continuation given its context.
+
+        A token that spans the two texts is dropped, as lm-eval does, unless `as_lm_eval` is False; then it is scored.
+        """
         if isinstance(context, Conversation) and context.reply:
             whole = self._apply_template(
                 [*context.messages, context.reply], context.options | {"add_generation_prompt": False}
@@ -97,6 +101,7 @@ class RequestTokenizer:
         return self._fitted(before or (self._prefix,), whole_tokens[len(before) :], truncate)
 
     def rolling(self, text: str) -> list[LoglikelihoodRequest]:
+        """Returns the requests that score a whole text in disjoint windows, as `loglikelihood_rolling` does."""
         windows = get_rolling_token_windows(list(self._encode(text)), self._prefix, self.max_length, context_len=1)
         pairs = map(make_disjoint_window, windows)
         return [self._fitted(tuple(context), tuple(scored), "left") for context, scored in pairs]
@@ -104,9 +109,11 @@ class RequestTokenizer:
     def generate(
         self, context: str, settings: dict[str, Any], overrides: dict[str, Any], truncate: Truncation
     ) -> GenerateRequest:
-        for key in overrides.keys() - _GENERATION_KEYS:
+        """Returns the generation request for a prompt, from the task's `settings` and the recipe's `overrides`."""
+        if unknown := overrides.keys() - _GENERATION_KEYS:
+            key = next(iter(unknown))
             raise InputError(f"generation: unknown key '{key}'.{suggestion(key, _GENERATION_KEYS)}")
-        # The task's own limit, and its choice of greedy decoding, give way to what the recipe asks for.
+        # The recipe's token limit and sampling settings replace the task's, under whichever key the task sets them.
         displaced = {*(_TOKEN_LIMITS if overrides.keys() & _TOKEN_LIMITS else ())}
         displaced |= {"do_sample", "temperature"} if overrides.keys() & {"do_sample", "temperature"} else set()
         settings = {key: value for key, value in settings.items() if key not in displaced} | overrides
@@ -144,7 +151,7 @@ class RequestTokenizer:
     def _fitted(self, context: Tokens, continuation: Tokens, truncate: Truncation) -> LoglikelihoodRequest:
         if len(continuation) > self.max_length:
             raise TooLong(f"an answer of {len(continuation)} tokens is longer than the model's {self.max_length}")
-        # The last token is only predicted, so it takes no place.
+        # The last token is only predicted, never fed in, so it does not count towards the context length.
         context = self._cut(context, len(continuation), self.max_length + 1, truncate)
         return LoglikelihoodRequest(context + continuation, len(continuation))
 

@@ -1,4 +1,4 @@
-"""Whether the winner is better than all that the user could ship instead, judged on the holdout."""
+"""Decides on the holdout whether the winning merge beats every model that the user could ship instead."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -20,7 +20,7 @@ Status = Literal["held", "missed", "cannot tell"]
 
 
 class Difference(NamedTuple):
-    """The winner's score less a rival's, with a paired 95% interval."""
+    """Holds the winner's score minus a rival's, with a paired 95% confidence interval."""
 
     mean: float
     low: float
@@ -29,22 +29,22 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelScores:
-    """One model's line in the table of the holdout."""
+    """Holds one model's row in the table of holdout results."""
 
     name: str
     scores: dict[str, float]
     cut_off: dict[str, float]
     fitness: float
-    intervals: dict[str, tuple[float, float]]  # 95%, of each score by itself
+    intervals: dict[str, tuple[float, float]]  # unpaired 95% interval of each task's score
     fitness_interval: tuple[float, float]
     differences: dict[str, Difference]  # by task; empty in the winner's own row
     overall: Difference | None
-    missed_floors: list[str]  # the tasks on which it is clearly under the floor
+    missed_floors: list[str]  # the tasks on which it is significantly worse than the floor
 
 
 @dataclass(frozen=True)
 class Floor:
-    """How the winner stands to one task's floor."""
+    """Holds the winner's score on a task that has a floor (`at_least`), and whether it meets that floor."""
 
     task: str
     floor: float
@@ -57,7 +57,7 @@ class Floor:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The judgement in a word and in sentences, with the evidence."""
+    """Holds the outcome of the holdout comparison, as a label and in sentences, with the scores behind it."""
 
     word: Word
     sentence: str
@@ -66,16 +66,19 @@ class Verdict:
     floors: list[Floor]
     metrics: dict[str, str]
     documents: dict[str, int]
-    truncated: dict[str, int]  # prompts that were cut to fit the context
+    truncated: dict[str, int]  # number of prompts truncated to fit the context, by task
     best_rival: str
-    duels: dict[str, Comparison]  # with that rival, by task
+    duels: dict[str, Comparison]  # per-document comparison with the best rival, by task
     plain_on_selection: dict[str, dict[str, float]]  # the scores by which the best plain merge was chosen
 
 
 def compute_verdict(
     winner: Evaluation, rivals: Mapping[str, Evaluation], plain: Mapping[str, Evaluation], objective: Objective
 ) -> Verdict:
-    """Compares the winner with the rivals on the holdout. `plain` holds the plain merges' results on selection."""
+    """Compares the winner with its rivals on the holdout, and raises if a score of the winner is not finite.
+
+    `plain` holds the results of the plain (unsearched) merges on the selection documents.
+    """
     for task, score in winner.scores.items():
         if not math.isfinite(score):
             raise InputError(
@@ -86,8 +89,8 @@ def compute_verdict(
     merge = replace(evidence.row("merge", winner), differences={}, overall=None)
     rows = [evidence.row(name, result) for name, result in rivals.items()]
     floors = [evidence.floor(task) for task in objective.floors]
-    sound = [row for row in rows if math.isfinite(row.fitness)]
-    alternatives = [row for row in sound if not row.missed_floors]
+    finite = [row for row in rows if math.isfinite(row.fitness)]
+    alternatives = [row for row in finite if not row.missed_floors]
     best = max(alternatives or rows, key=lambda row: row.fitness)
     word, headline = evidence.conclusion(merge, alternatives, best)
     sentences = [
@@ -96,7 +99,7 @@ def compute_verdict(
         *map(_about_floor, floors),
         *(
             f"{row.name} is no alternative, because it misses the floor on {' and '.join(row.missed_floors)}."
-            for row in sound
+            for row in finite
             if row.missed_floors and (row.fitness > best.fitness or not alternatives)
         ),
     ]
@@ -107,13 +110,16 @@ def compute_verdict(
         documents={each.task.name: len(each.documents) for each in batches},
         truncated={each.task.name: sum(document.is_truncated for document in each.documents) for each in batches},
         best_rival=best.name,
-        duels={each.task.name: compare_documents(winner.of(each.task), rivals[best.name].of(each.task)) for each in batches
-},
+        duels={
+            each.task.name: compare_documents(winner.of(each.task), rivals[best.name].of(each.task)) for each in batches
+        },
         plain_on_selection={name: result.scores for name, result in plain.items()},
     )  # fmt: skip
 
 
 class _Evidence:
+    """Computes the jackknife estimates behind a verdict, and draws the conclusion from them."""
+
     def __init__(self, winner: Evaluation, rivals: Mapping[str, Evaluation], objective: Objective) -> None:
         self._winner, self._rivals, self._objective = winner, rivals, objective
         self._tasks, self._jackknife = [task_result.batch.task for task_result in winner.tasks], Jackknife(winner)
@@ -125,6 +131,7 @@ class _Evidence:
         self._fitness = {task: partial(share_of_fitness, task) for task in self._tasks if task.settings.weight}
 
     def row(self, name: str, result: Evaluation) -> ModelScores:
+        """Returns one model's scores and intervals, with the winner's lead over it."""
         return ModelScores(
             name, result.scores, result.cut_off, self._objective.mean(result),
             intervals={task.name: self._interval(task, result) for task in self._tasks},
@@ -135,6 +142,7 @@ class _Evidence:
         )  # fmt: skip
 
     def floor(self, task: Task) -> Floor:
+        """Returns how the winner's score compares with the task's floor."""
         score, status = self._score(task, self._winner), self._status(task, self._winner)
         floor = self._winner.scores[task.name] - task.sign * self._margin(task, self._winner).mean
         return Floor(
@@ -142,6 +150,7 @@ class _Evidence:
         )
 
     def conclusion(self, merge: ModelScores, alternatives: list[ModelScores], best: ModelScores) -> tuple[Word, str]:
+        """Returns the verdict's label and first sentence. `alternatives` are the rivals that miss no floor."""
         floors = self._objective.floors
         if merge.missed_floors:
             missed = f"misses the floor on {' and '.join(merge.missed_floors)}"
@@ -156,12 +165,12 @@ class _Evidence:
         if not alternatives and not is_under and math.isfinite(best.fitness):
             return "better", "On the holdout, the merge is better: every other model misses a floor."
 
-        # To be better is to beat every alternative. To be worse than any one of several is easier, by chance.
+        # "Better" must hold against every alternative. "Worse" needs only one, so it gets a Bonferroni correction.
         leads = {row.name: self._lead(self._rivals[row.name]) for row in alternatives or [best]}
         ahead = [row for row in alternatives if leads[row.name].interval(len(leads))[1] < 0]
-        level = [row for row in alternatives or [best] if not leads[row.name].interval()[0] > 0]
-        unknown = [row for row in level if not math.isfinite(leads[row.name].error)]
-        rival = max(ahead or unknown or level or [best], key=lambda row: row.fitness)
+        unbeaten = [row for row in alternatives or [best] if not leads[row.name].interval()[0] > 0]
+        unknown = [row for row in unbeaten if not math.isfinite(leads[row.name].error)]
+        rival = max(ahead or unknown or unbeaten or [best], key=lambda row: row.fitness)
         lead, (low, high) = leads[rival.name], leads[rival.name].interval()
         named = f"the best alternative ({rival.name})" if rival is best else rival.name
         figures = f"fitness {merge.fitness:.3f} against {rival.fitness:.3f}"
@@ -175,14 +184,14 @@ class _Evidence:
             return "worse", f"On the holdout, the merge is worse than {named}: {figures}"
         if is_under:
             return "inconclusive", f"The holdout is inconclusive: the merge is under a floor. Beside {named}, {figures}"
-        if not level:
+        if not unbeaten:
             return "better", f"On the holdout, the merge is better than {named}: {figures}"
         if rival is best and max(-low, high) <= EQUIVALENCE:
             return "no different", f"On the holdout, the merge is no different from {named}: {figures}"
         return "inconclusive", f"The holdout is inconclusive: it cannot tell the merge from {named}: {figures}"
 
     def losses(self, sources: Collection[str]) -> Iterator[str]:
-        """Names each task on which the winner is clearly behind the source that is best at it."""
+        """Yields a sentence for each task on which the winner is significantly behind that task's best source."""
         for task in self._tasks:
             scores = {name: each.scores[task.name] for name, each in self._rivals.items() if name in sources}
             merits = {name: task.sign * score for name, score in scores.items() if math.isfinite(score)}
@@ -205,7 +214,7 @@ class _Evidence:
         return self._jackknife.estimate(self._fitness, self._winner, rival)
 
     def _margin(self, task: Task, result: Evaluation) -> Estimate:
-        """How far the score is on the right side of its floor. A floor that follows a source is paired with it."""
+        """Estimates by how much the score clears its floor, as a paired difference if the floor is a source's score."""
         floor = task.settings.at_least
         if isinstance(floor, SourceFloor):
             lead = self._score(task, result, self._rivals[floor.source])

@@ -1,1 +1,1 @@
-"""A user's own files as lm-eval tasks."""
+"""Turns a user's own data files into lm-eval tasks."""

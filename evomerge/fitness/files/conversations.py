@@ -1,4 +1,4 @@
-"""Conversations in a user's file, in OpenAI's form or ShareGPT's."""
+"""Reads the conversations in a user's file, in OpenAI's or ShareGPT's format."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +35,7 @@ def message_text(message: Message) -> str:
 
 
 def prefix_keys(messages: list[Message]) -> Iterator[int]:
-    """Yields keys for each prompt within a conversation, so that a log with a row for each turn stays together."""
+    """Yields dedup keys for each prompt in a conversation, so that a log with a row per turn stays in one split."""
     earlier, texts = "", []
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         texts.append(message_text(message))

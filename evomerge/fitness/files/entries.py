@@ -1,4 +1,4 @@
-"""A user's rows as the entries that a task scores: prompts, answers, choices and conversations."""
+"""Turns a user's rows into the entries (lm-eval documents) that a task scores: prompts, answers, choices and chats."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ _AFFIRMATIVE = ("yes", "true", "positive")
 
 
 class Entries:
-    """Renders rows. An entry names its `row`, and has `keys` that it shares with those that the model sees alike."""
+    """Renders rows as entries, each with the index of its `row` and with dedup `keys` for what the model is given."""
 
     def __init__(self, settings: TaskSettings, rows: list[Row]) -> None:
         self._settings, self._rows = settings, rows
@@ -32,10 +32,10 @@ class Entries:
         listed = settings.choices if isinstance(settings.choices, list) else []
         self._listed = [ColumnTemplate("choices", choice, columns) if "{{" in choice else choice for choice in listed]
         self._fixed_choices = tuple(listed) if self._listed == listed else ()
-        self._answers_that_are_places: set[int] = set()
+        self._index_answers: set[int] = set()
 
     def all(self) -> list[Entry]:
-        """Returns the entries of all rows, or raises with the place of the first row that is wrong."""
+        """Returns the entries of all rows, or raises an error that locates the first invalid row."""
         entries = []
         for number, row in enumerate(self._rows):
             with error_context(row.place):
@@ -43,7 +43,7 @@ class Entries:
                 group = as_text(self._fields["group_by"].value(row.cells)) if "group_by" in self._fields else ""
                 blank = {"row": number, "group": group.strip(), "prompt": "", "answer": ""}
                 entries += [blank | entry for entry in self._of(row.cells)]
-        if self._answers_that_are_places and 0 not in self._answers_that_are_places:
+        if self._index_answers and 0 not in self._index_answers:
             raise InputError(
                 "its answers are numbers and none is 0, so they may count the choices from 0 or from 1. "
                 "Say which, as in `answer: \"{{ ['a', 'b', 'c'][label | int - 1] }}\"`"
@@ -93,7 +93,7 @@ class Entries:
         return {"prompt": prompt, "delimiter": delimiter, "keys": sorted(set(keys))}
 
     def _turns(self, cells: dict[str, Any]) -> Iterator[Entry]:
-        """Yields each assistant turn, to be scored; or, where there is an answer, the conversation up to it."""
+        """Yields an entry per assistant turn or, with an `answer` or `reward`, one for the whole prompt."""
         messages = as_messages(self._fields["messages"].items(cells))
         tools = self._fields["tools"].items(cells) if cells.get("tools") else None
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
@@ -101,20 +101,22 @@ class Entries:
         if not keys:
             raise InputError("the conversation has no turn to answer")
         if self._settings.answer is not None or self._settings.reward is not None:
-            end = len(messages) - (len(messages) - 1 in replies)
+            last = len(messages) - 1
+            end = last if last in replies else len(messages)  # a final assistant turn is not part of the prompt
             yield {"messages": messages, "end": end, "tools": tools, "keys": keys}
             return
         if not replies:
             raise InputError("the conversation has no assistant turn to score")
-        for end in replies:  # they share their row, so one of them is enough to hold the keys
+        for end in replies:  # the turns share their row's dedup key, so only one needs the prefix keys
             turn = {"messages": messages, "end": end, "tools": tools, "keys": keys if end == replies[0] else []}
             yield turn | {"reply": messages[end], "answer": message_text(messages[end]) or " "}
 
     def _right_choice(self, answer: str, choices: tuple[str, ...]) -> int:
-        places, whole = _places(choices), as_whole_number(answer)
-        for form in (answer, _loosely(answer), whole):
-            if form in places:
-                return places[form]
+        """Returns the index of the correct choice, which the answer gives as text or as an index from 0."""
+        indices, whole = _choice_indices(choices), as_whole_number(answer)
+        for form in (answer, _normalised(answer), whole):
+            if form in indices:
+                return indices[form]
         if not whole.isdecimal() or int(whole) >= len(choices) or any(choice.isdecimal() for choice in choices):
             raise InputError(
                 f"its answer '{answer}' is neither one of the choices {list(choices)!r:.200} nor the place of one, "
@@ -125,19 +127,21 @@ class Entries:
                 f"its answer '{answer}' may be a truth value or a place among {list(choices)}. "
                 "List the choice that 0 stands for first, or write the answers out"
             )
-        self._answers_that_are_places.add(int(whole))
+        self._index_answers.add(int(whole))
         return int(whole)
 
 
 @lru_cache(maxsize=1)
-def _places(choices: tuple[str, ...]) -> dict[str, int]:
+def _choice_indices(choices: tuple[str, ...]) -> dict[str, int]:
     if len(choices) < 2 or not all(choices):
         raise InputError(f"it needs two or more choices, none of them empty, but has {list(choices)}")
     last_first = list(enumerate(choices))[::-1]
-    return {_loosely(choice): place for place, choice in last_first} | {choice: place for place, choice in last_first}
+    return {_normalised(choice): place for place, choice in last_first} | {
+        choice: place for place, choice in last_first
+    }
 
 
-def _loosely(text: str) -> str:
+def _normalised(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 

@@ -1,4 +1,4 @@
-"""A user's own file as an lm-eval task."""
+"""Presents a user's own data file as an lm-eval task."""
 
 import unicodedata
 from typing import Any
@@ -14,11 +14,11 @@ from evomerge.fitness.files.templates import as_text
 from evomerge.fitness.settings import TaskSettings
 from evomerge.fitness.splitting import hash_text, random_sample
 
-_ANSWER_STEP, _LONG_ANSWER, _THOUGHT = 16, 256, 2048  # tokens
+_ANSWER_STEP, _LONG_ANSWER, _REASONING = 16, 256, 2048  # tokens
 
 
 class FileTask(ConfigurableTask):
-    """An lm-eval task whose documents are entries made from a file's rows. Under a `limit`, only those are read."""
+    """Serves entries made from a file's rows as an lm-eval task. Under a `limit`, only the sampled rows are kept."""
 
     def __init__(self, settings: TaskSettings, seed: int) -> None:
         assert settings.data is not None
@@ -76,7 +76,7 @@ class FileTask(ConfigurableTask):
         # No token is shorter than a byte, so a right answer is never cut off.
         settings, longest = self._settings, len(entry["answer"].encode()) + 2
         tokens = longest + -longest % _ANSWER_STEP if settings.is_one_line else max(_LONG_ANSWER, longest)
-        tokens += _THOUGHT if settings.think_end else 0
+        tokens += _REASONING if settings.think_end else 0
         return {"until": ["\n"] if settings.is_one_line else [], "max_gen_toks": tokens}
 
 
@@ -88,13 +88,13 @@ def hash_file_row(row: Row) -> int:
 
 
 class _Prompt(str):
-    """A prompt that knows what stands between it and its answer, because lm-eval has one delimiter for a task."""
+    """Holds a prompt with its own target delimiter, because lm-eval has only one delimiter for a whole task."""
 
     delimiter: str
 
 
 class _Dataset(list[Entry]):
-    """All that lm-eval needs of a dataset. A real one would copy the choices and conversations of every entry."""
+    """Stands in for a `datasets.Dataset`, which would copy the choices and conversations of every entry."""
 
     @property
     def features(self) -> Entry:
@@ -102,6 +102,8 @@ class _Dataset(list[Entry]):
 
 
 def _scoring(settings: TaskSettings) -> dict[str, Any]:
+    """Returns the lm-eval config keys that set the output type and the metrics."""
+
     def metric(name: str, aggregation: str = "mean") -> list[dict[str, Any]]:
         return [{"metric": name, "aggregation": aggregation, "higher_is_better": aggregation == "mean"}]
 

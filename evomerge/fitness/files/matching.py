@@ -1,4 +1,4 @@
-"""How a written answer is compared with the right one."""
+"""Compares a generated answer with the correct one."""
 
 import re
 from decimal import Decimal
@@ -7,6 +7,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.]
 
 
 def answer_line(text: str) -> str:
+    """Returns the first line of the text, without surrounding whitespace."""
     return text.split("\n")[0].strip()
 
 
@@ -16,17 +17,22 @@ def as_whole_number(text: str) -> str:
 
 
 def last_number(text: str) -> Decimal | None:
+    """Returns the last number in the text, ignoring thousands separators, or None if there is none."""
     numbers = _NUMBER.findall(text)
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
 def by_pattern(text: str, pattern: str) -> str | None:
-    """The last match: its first group, if the pattern has one."""
+    """Returns the pattern's last match in the text (its first group, if it has one), or None without a match."""
     matches = list(re.finditer(pattern, text))
-    return (matches[-1][bool(matches[-1].re.groups)] or "").strip() if matches else None
+    if not matches:
+        return None
+    last = matches[-1]
+    return (last[1 if last.re.groups else 0] or "").strip()
 
 
 def is_right(response: str, answer: str, match: str, pattern: str | None) -> bool:
+    """Returns whether the response matches the answer: by `pattern`, by last number, or exactly on its first line."""
     if pattern is not None:
         found = by_pattern(response, pattern)
         return found is not None and found in (answer, by_pattern(answer, pattern))

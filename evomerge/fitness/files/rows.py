@@ -1,4 +1,4 @@
-"""The rows of a user's file or of a hub dataset, read one at a time."""
+"""Reads the rows of a user's file or of a Hub dataset, one at a time."""
 
 import gzip
 import json
@@ -15,7 +15,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 
 
 class Row(NamedTuple):
-    """One record of a file, with its line or number for messages."""
+    """Holds one record of a file, with its line or row number for error messages."""
 
     place: str
     cells: dict[str, Any]
@@ -82,7 +82,7 @@ def _json(file: IO[str], suffix: str, split: str | None) -> Iterator[tuple[str, 
 
 
 def _records(document: Any, split: str | None) -> list[Any]:
-    """Takes a list as it is, finds it in an object such as {"data": [...]}, or makes it of pandas' columns."""
+    """Returns a JSON document's rows: a list itself, the list in {"data": [...]}, or pandas' columns transposed."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = {name: each for name, each in document.items() if isinstance(each, list) and each}

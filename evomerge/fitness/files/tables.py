@@ -1,4 +1,4 @@
-"""CSV files, TSV files and Excel workbooks as records. Cells stay text, so that NA and 007 mean themselves."""
+"""Reads records from CSV files, TSV files and Excel workbooks. Cells stay text, so that NA and 007 are kept as is."""
 
 import csv
 import datetime
@@ -17,7 +17,7 @@ _LONGEST_CELL = 1 << 30
 _ROWS_TO_LOOK_AT = 50  # to find the delimiter and the header
 _PADDING = " \t\xa0"
 
-Line = tuple[str, list[str]]  # its place, and its cells
+Line = tuple[str, list[str]]  # its location, such as "line 3", and its cells
 
 
 def read_delimited(file: IO[str], suffix: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -31,7 +31,7 @@ def read_delimited(file: IO[str], suffix: str) -> Iterator[tuple[str, dict[str, 
 
     delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=evidence)
     if delimiter != "\t" and 2 * evidence(delimiter)[0] < len(head) and _filled(head[0].split(delimiter)) < 2:
-        delimiter = ","  # one column, some of whose texts hold this mark
+        delimiter = ","  # the file has one column, and some of its texts merely contain that character
     file.seek(0)
     quoting = csv.QUOTE_NONE if delimiter == "\t" and _has_plain_quotes(file) else csv.QUOTE_MINIMAL
     file.seek(0)
@@ -83,7 +83,7 @@ def _lines(file: IO[str], delimiter: str, quoting: Any) -> Iterator[Line]:
 
 
 def _has_plain_quotes(file: IO[str]) -> bool:
-    """Many TSV files quote nothing. It shows in that each line is a whole row, and some line is badly quoted."""
+    """Returns whether a TSV file uses no quoting, as many do: each line is a whole row, and one is badly quoted."""
     counts, is_badly_quoted = list[int](), False
     for line in filter(str.strip, file):
         if (count := line.count("\t")) not in counts[-1:] and (count or counts):  # a title has no tab
@@ -96,14 +96,17 @@ def _has_plain_quotes(file: IO[str]) -> bool:
 
 
 def _has_swallowed_rows(cells: list[str], delimiter: str) -> bool:
-    """Each line of the record is then a whole row. In prose, a space follows a comma, or digits surround it."""
+    """Returns whether stray quotes joined several rows into one record, each of whose lines is then a whole row.
+
+    Prose does not count. It is recognised by a space after the delimiter, or by digits around it.
+    """
     lines, mark = delimiter.join(cells).split("\n"), re.escape(delimiter)
     is_prose = any(re.search(rf"{mark}\s|\d{mark}\d{{3}}", cell) for cell in cells)
     return len(cells) > 1 and not is_prose and all(line.count(delimiter) == len(cells) - 1 for line in lines)
 
 
 def _records(lines: Iterable[Line]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Names the cells by the header, which is the first row unless a title stands above it."""
+    """Yields each row keyed by the header, which is the first row unless a title stands above it."""
     stripped = ((place, [cell.strip(_PADDING) for cell in cells]) for place, cells in lines)
     rows = ((place, cells) for place, cells in stripped if any(cells) and cells != ["```"])
     head = list(islice(rows, _ROWS_TO_LOOK_AT))
@@ -119,7 +122,7 @@ def _records(lines: Iterable[Line]) -> Iterator[tuple[str, dict[str, str]]]:
     for place, cells in chain(head[start + 1 :], rows):
         if any(cells[len(names) :]):
             raise InputError(f"{place} has {len(cells)} cells, but the header has {len(names)}: {names!r:.80}")
-        if cells != names:  # files that were joined repeat it
+        if cells != names:  # concatenated files repeat the header
             yield place, {name: cell for name, cell in zip(names, cells + [""] * len(names), strict=False) if name}
 
 

@@ -1,4 +1,4 @@
-"""Taking a prompt, an answer or choices out of a user's row."""
+"""Extracts a prompt, an answer or choices from a user's row, by column name or Jinja template."""
 
 import json
 import unicodedata
@@ -15,7 +15,7 @@ from evomerge.errors import InputError, error_context
 
 
 def as_text(value: Any) -> str:
-    """A cell as it would stand in a CSV file, so that every format gives the same documents."""
+    """Returns a cell as it would be written in a CSV file, so that every format gives the same documents."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if value is None or isinstance(value, str):
@@ -24,13 +24,13 @@ def as_text(value: Any) -> str:
 
 
 def _by_content(value: Any) -> str:
-    """An image's own text holds its address in memory."""
+    """Returns a hash of the bytes of an image or array, because an image's `str` holds its memory address."""
     return xxhash.xxh3_128_hexdigest(value.tobytes()) if hasattr(value, "tobytes") else str(value)
 
 
-def _shown(value: Any) -> str:
+def _finalize(value: Any) -> str:
     if isinstance(value, jinja2.Undefined):
-        return str(value)  # which raises, and names it
+        return str(value)  # raises an error that names the undefined variable
     if callable(value):
         raise InputError(f"'{getattr(value, '__name__', value)}' is a function, and not a column")
     return as_text(value)
@@ -38,17 +38,17 @@ def _shown(value: Any) -> str:
 
 class _Templates(SandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """In {{row.items}}, a column of that name comes before the dictionary's method."""
+        """Looks up a column before a dict method, so that {{row.items}} can name a column."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
 
-_TEMPLATES = _Templates(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_shown)
-_RESERVED = {*_TEMPLATES.globals, "self"}  # by Jinja, unless a column has that name
+_TEMPLATES = _Templates(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_finalize)
+_RESERVED = {*_TEMPLATES.globals, "self"}  # Jinja's own names, which a column of the same name overrides
 _RENAMED = "column_"
 
 
 class ColumnTemplate:
-    """A column's name, or a template in which {{name}} or {{row["any name"]}} stands for a cell."""
+    """Reads a value from a row, by a column's name or by a Jinja template with {{name}} or {{row["any name"]}}."""
 
     def __init__(self, key: str, given: str, columns: Collection[str]) -> None:
         self._key, self._given = key, given
@@ -76,10 +76,11 @@ class ColumnTemplate:
         return {name: renamed.get(name, name) for name in jinja2.meta.find_undeclared_variables(tree) - {"row"}}
 
     def inputs(self, cells: dict[str, Any]) -> list[str]:
-        """Returns the cells that go into the value."""
+        """Returns, as text, the cells that the column name or template reads."""
         return [as_text(cells.get(column)) for column in (*self._columns.values(), *self._by_subscript)]
 
     def value(self, cells: dict[str, Any]) -> Any:
+        """Returns the column's cell as it is, or the rendered template."""
         named = {name: cells.get(column) for name, column in self._columns.items()}
         if self._template is None:
             return named[self._given]
@@ -87,13 +88,14 @@ class ColumnTemplate:
             return self._template.render({"row": cells} | named)
 
     def text(self, cells: dict[str, Any]) -> str:
-        text = unicodedata.normalize("NFC", as_text(self.value(cells)))  # macOS stores accents apart
+        """Returns the value as NFC-normalised text, and raises if it, or every cell that it reads, is blank."""
+        text = unicodedata.normalize("NFC", as_text(self.value(cells)))  # macOS stores accents decomposed
         if not text.strip() or ((inputs := self.inputs(cells)) and not any(map(str.strip, inputs))):
             raise InputError(f"its {self._key} ({self._given}) is empty")
         return text
 
     def items(self, cells: dict[str, Any]) -> list[Any]:
-        """A list, which in a CSV file is written as JSON."""
+        """Returns the value as a list, parsing it as JSON if it is text, as in a CSV file."""
         value = self.value(cells)
         with error_context(f"its {self._key} ({self._given}) is not a list in JSON", ValueError):
             value = json.loads(value) if isinstance(value, str) and value else value
@@ -103,7 +105,7 @@ class ColumnTemplate:
 
 
 def _column(key: str, name: str, columns: Collection[str]) -> str:
-    """Capitals matter only where two columns differ in nothing else."""
+    """Returns the column with this name. Case matters only where two columns differ in nothing else."""
     alike = [name] if name in columns else [column for column in columns if column.casefold() == name.casefold()]
     if len(alike) != 1:
         raise InputError(f"{key} needs a column '{name}', but the columns are {list(columns)}")
