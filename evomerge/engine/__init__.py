@@ -1,1 +1,1 @@
-"""Answering token-level requests with stock transformers modules."""
+"""Runs merged models on token-level log-likelihood and generation requests, using transformers' modules."""

@@ -1,4 +1,4 @@
-"""The engine: it gives each model to a backend that can run it, and recovers when memory runs out."""
+"""Dispatches each model to a backend that can run it, and recovers from out-of-memory errors."""
 
 import gc
 import logging
@@ -24,7 +24,7 @@ _PARAMETERS_WORTH_COMPILING = 10**9
 
 
 class Backend(Protocol):
-    """A way of running lazy models on one device."""
+    """Runs lazy models on one device."""
 
     supports_gradients: bool
 
@@ -35,7 +35,7 @@ class Backend(Protocol):
         """Yields each model's output in turn."""
 
     def gradient(self, model: LazyModel, request: GradientRequest, saves_memory: bool) -> Gradient:
-        """Returns the gradient. It is called only if `supports_gradients`."""
+        """Returns the objective's value and gradient. It is called only if `supports_gradients` is true."""
 
     def release(self) -> None:
         """Frees the device memory that the backend keeps between calls."""
@@ -44,11 +44,14 @@ class Backend(Protocol):
 def start_engine(
     sources: Sources, tokenizer: Any, plan: MemoryPlan, is_limited: bool, may_compile: bool = True
 ) -> "Engine":
-    """Returns an engine that compiles where that pays. `is_limited` holds the device to the plan's total."""
+    """Returns an engine, which uses `torch.compile` for large models on a GPU if `may_compile` is true.
+
+    With `is_limited`, the device's memory is capped at the plan's total.
+    """
     if is_limited:
         enforce_limit(plan.device, plan.total)
-    is_worth_it = plan.device.type == "cuda" and sources.models[sources.like].size >= _PARAMETERS_WORTH_COMPILING
-    return Engine(sources, tokenizer, plan, compiled=may_compile and is_worth_it)
+    is_worth_compiling = plan.device.type == "cuda" and sources.models[sources.like].size >= _PARAMETERS_WORTH_COMPILING
+    return Engine(sources, tokenizer, plan, compiled=may_compile and is_worth_compiling)
 
 
 class Engine:
@@ -59,17 +62,17 @@ class Engine:
         self.weight_cache = WeightCache(plan, sources.dtype)
         self.prefer(sources.models.values())
         native = start_native_backend(sources, tokenizer, self.weight_cache, compiled)
-        general = TransformersBackend(sources, tokenizer, self.weight_cache)
-        self.backends: list[Backend] = [native, general] if native else [general]  # the quickest first
+        fallback = TransformersBackend(sources, tokenizer, self.weight_cache)
+        self.backends: list[Backend] = [native, fallback] if native else [fallback]  # fastest first
         self.supports_gradients = any(backend.supports_gradients for backend in self.backends)
 
     @property
     def plan(self) -> MemoryPlan:
-        """The memory plan, which is tightened if memory runs out."""
+        """Returns the current memory plan, which is tightened if memory runs out."""
         return self.weight_cache.plan
 
     def prefer(self, inputs: Iterable[LazyModel]) -> None:
-        """Names the models that the coming candidates are made from, so that their tensors stay resident."""
+        """Sets the models that the next candidates are merged from, so that their tensors stay resident."""
         self.weight_cache.prefer(inputs)
 
     def run(self, models: Sequence[LazyModel], shards: Shards) -> Iterator[ModelOutput]:
@@ -91,7 +94,7 @@ class Engine:
                 self._free_memory()
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
-        """Returns the gradient, on the first backend that has gradients."""
+        """Returns the objective's value and gradient, computed by the first backend that supports gradients."""
         backend = next(each for each in self.backends if each.supports_gradients)
         self._release(but=backend)
         while True:

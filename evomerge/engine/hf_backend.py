@@ -1,4 +1,4 @@
-"""The transformers backend: whole models and their own `generate`. It is slow, and serves any causal model."""
+"""Implements the transformers backend, which runs whole models. It is slow, but supports any causal model."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -41,13 +41,13 @@ class TransformersBackend:
 
     def __init__(self, sources: Sources, tokenizer: Any, weight_cache: WeightCache) -> None:
         self._sources, self._weight_cache = sources, weight_cache
-        # By the source that a model runs under; None stands for the result.
+        # Keyed by the source whose tokenizer a model uses; None stands for the merged model's tokenizer.
         self._stop_checkers: dict[str | None, StopChecker] = {
             None: StopChecker(tokenizer, sources.template.generation_config)
         }
 
     def supports(self, models: Sequence[LazyModel], shards: Shards) -> bool:
-        """Returns True, because this backend is the last resort."""
+        """Returns True, because this backend is the fallback for everything."""
         return True
 
     @torch.no_grad()
@@ -58,7 +58,7 @@ class TransformersBackend:
             yield ModelOutput(self._respond(model, RequestsByKind(shards)), time.perf_counter() - began)
 
     def gradient(self, model: LazyModel, request: GradientRequest, saves_memory: bool) -> Gradient:
-        """Raises, because this backend has no gradients."""
+        """Raises `NotImplementedError`, because this backend does not support gradients."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -75,11 +75,11 @@ class TransformersBackend:
         completions: list[Completion | None] = []
         for shard in prompts:
             with_images, texts = ([each for each in shard if bool(each.multimodal) == kind] for kind in (True, False))
-            written = dict(
+            by_request = dict(
                 zip(texts, generate(loaded, texts, self._stop_checkers[model.owner], batch_tokens), strict=True)
             )
-            written |= zip(with_images, vlm_runner.answer(with_images) if vlm_runner else [], strict=True)
-            completions += [written[request] for request in shard]
+            by_request |= zip(with_images, vlm_runner.answer(with_images) if vlm_runner else [], strict=True)
+            completions += [by_request[request] for request in shard]
         scored = (
             as_loglikelihoods(*score(loaded, shard, batch_tokens)) for shard in requests.shards_of(LoglikelihoodRequest)
         )
@@ -89,14 +89,15 @@ class TransformersBackend:
         plan = self._weight_cache.plan
         is_spread = plan.device.type == "cuda" and (plan.spread or model.size * plan.dtype.itemsize > plan.live)
         placement = spread_placement(plan) if is_spread else {"device_map": plan.device}
-        home = torch.device("cpu") if is_spread else plan.device
+        load_device = torch.device("cpu") if is_spread else plan.device
         folded = dict(self._sources.folded(model).items())
         config, named = template.whole(folded)
-        tensors = {name: self._weight_cache.tensor(lazy).to(home) for name, lazy in named.items()}
+        tensors = {name: self._weight_cache.tensor(lazy).to(load_device) for name, lazy in named.items()}
         return load_hf_model(config, tensors, plan.dtype, **placement)
 
 
 def model_class(config: Any) -> Any:
+    """Returns the transformers class for a config: a vision-language model, or else a causal language model."""
     for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping and (mapping is MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "text_config")):
             return mapping[type(config)]
@@ -104,20 +105,31 @@ def model_class(config: Any) -> Any:
 
 
 def load_hf_model(config: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype, **placement: Any) -> Any:
-    stock = hf_config(config)
-    if needs_eager_attention(stock):
+    """Returns a transformers model loaded from a config and a state dict. Raises if a weight is missing."""
+    model_config = hf_config(config)
+    if needs_eager_attention(model_config):
         placement["attn_implementation"] = "eager"
     # On a GPU, transformers would otherwise download kernels from the Hub and run them.
-    model, report = model_class(stock).from_pretrained(
-        None, config=stock, state_dict=tensors, dtype=dtype, output_loading_info=True, use_kernels=False, **placement
+    model, report = model_class(model_config).from_pretrained(
+        None,
+        config=model_config,
+        state_dict=tensors,
+        dtype=dtype,
+        output_loading_info=True,
+        use_kernels=False,
+        **placement,
     )
     if report["missing_keys"]:
-        raise InputError(f"the checkpoints lack {min(report['missing_keys'])}, which a {stock.model_type} model needs")
+        missing = min(report["missing_keys"])
+        raise InputError(f"the checkpoints lack {missing}, which a {model_config.model_type} model needs")
     return model
 
 
 def spread_placement(plan: MemoryPlan) -> dict[str, Any]:
-    """accelerate fills each GPU to three quarters, which leaves room to work in, and keeps the rest on the host."""
+    """Returns the `from_pretrained` arguments with which accelerate spreads a model over GPUs and the host.
+
+    Each GPU is filled to three quarters, which leaves room for activations, and the rest is offloaded to the host.
+    """
     free = {index: torch.cuda.mem_get_info(index)[0] - GPU_CONTEXT_BYTES for index in range(torch.cuda.device_count())}
     free[plan.device.index] = plan.total - torch.cuda.memory_allocated(plan.device)
     limits = {index: size * 3 // 4 for index, size in free.items() if plan.spread or index == plan.device.index}
@@ -125,6 +137,7 @@ def spread_placement(plan: MemoryPlan) -> dict[str, Any]:
 
 
 def score(model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each request's log-likelihood and whether its scored tokens are all greedy, using padded batches."""
     sums, greedy = np.zeros(len(requests)), np.ones(len(requests), bool)
     lengths = {index: len(request.tokens) for index, request in enumerate(requests) if request.scored}
     for batch in _batches(lengths, batch_tokens):
@@ -141,6 +154,7 @@ def score(model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: in
 def generate(
     model: Any, requests: Sequence[GenerateRequest], stop_checker: StopChecker, batch_tokens: int
 ) -> list[Completion | None]:
+    """Returns each request's completion from `model.generate`, or None for a batch whose logits had a NaN."""
     model.generation_config = GenerationConfig.from_dict(stop_checker.generation_config | {"max_length": None})
     texts: list[Completion | None] = [None] * len(requests)
 
@@ -159,28 +173,29 @@ def generate(
 
 def _generate_batch(model: Any, requests: list[GenerateRequest], stop_checker: StopChecker) -> list[Completion | None]:
     prompts, mask = _padded([request.prompt for request in requests], "left", model.device)
-    first, start, sound = requests[0], prompts.shape[1], [True]
+    first, start, has_nan = requests[0], prompts.shape[1], False
 
-    def is_over(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-        over = [stop_checker.length_if_over(first, answer, len(answer) - 1) for answer in tokens[:, start:].tolist()]
-        return torch.tensor([length is not None for length in over], device=tokens.device)
+    def is_finished(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        lengths = [stop_checker.length_if_over(first, ids, len(ids) - 1) for ids in tokens[:, start:].tolist()]
+        return torch.tensor([length is not None for length in lengths], device=tokens.device)
 
-    def watch(_: Tensor, scores: Tensor) -> Tensor:
-        sound[0] &= not scores.isnan().any()
-        return scores if sound[0] else torch.zeros_like(scores)
+    def replace_nan(_: Tensor, scores: Tensor) -> Tensor:
+        nonlocal has_nan
+        has_nan |= bool(scores.isnan().any())
+        return torch.zeros_like(scores) if has_nan else scores
 
-    criteria: list[Callable[..., Tensor]] = [is_over]
+    criteria: list[Callable[..., Tensor]] = [is_finished]
     with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if prompts.is_cuda else []):
         torch.manual_seed(first.seed)
         settings = {"pad_token_id": stop_checker.tokenizer.eos_token_id, **dict(first.options)}
         output = model.generate(
             prompts, attention_mask=mask, max_new_tokens=first.max_tokens, stopping_criteria=criteria,
-            logits_processor=[watch], **settings,
+            logits_processor=[replace_nan], **settings,
         )  # fmt: skip
-    answers = output[:, start:].tolist()
+    generated = output[:, start:].tolist()
     return [
-        stop_checker.completion(first, a[: stop_checker.length_if_over(first, a, 0)]) if sound[0] else None
-        for a in answers
+        None if has_nan else stop_checker.completion(first, ids[: stop_checker.length_if_over(first, ids, 0)])
+        for ids in generated
     ]
 
 

@@ -1,4 +1,4 @@
-"""The memory plan: what lives where, decided from headers before anything loads."""
+"""Plans how device and host memory are divided, from checkpoint headers alone, before any weights are loaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,57 +16,58 @@ from evomerge.merge.lazy import LazyModel, leaves, numel
 from evomerge.merge.sources import Sources
 
 GPU_CONTEXT_BYTES = 700 << 20
-# Larger batches gain nothing: on a GPU it is saturated, and on a CPU they fall out of its caches.
+# Larger batches gain nothing: a GPU is already saturated, and on a CPU they no longer fit its caches.
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ENTRIES = {"cpu": 1 << 24, "cuda": 1 << 26}
 PASS_TOKENS = 1 << 15
 MOST_SEQUENCES = {"cpu": 256, "cuda": 512}
-LEAST_CACHE_SHARE = 1 / 32  # of the memory: below it, generating takes too long to be of use
+LEAST_CACHE_SHARE = 1 / 32  # of the device's memory; with a smaller KV cache, generation is too slow to be useful
 
 
 class Workload(NamedTuple):
-    """What a run will ask of the engine, as far as that takes memory."""
+    """Describes what a run will ask of the engine, as far as that affects memory."""
 
-    answer_lengths: Sequence[int] = ()  # the most tokens, prompt included, of one candidate's generation requests
+    answer_lengths: Sequence[int] = ()  # the maximum length, prompt included, of each generation request
     path_layers: int = 0  # the most distinct layers that a data-flow candidate can have
-    statistic_bytes: float = 0  # that a merge method's statistics take for each parameter of the model
+    statistic_bytes: float = 0  # bytes of merge statistics per model parameter
     model: LazyModel | None = None  # the one model to be run; without it, candidates are as large as the largest source
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Sizes are in bytes."""
+    """Holds one worker's memory budgets, in bytes, and the batch sizes that follow from them."""
 
     device: torch.device
-    dtype: torch.dtype  # of the arithmetic
+    dtype: torch.dtype  # the compute dtype
     total: int
-    live: int  # one whole candidate; 0 if candidates are merged and scored a layer at a time
-    largest_path: int  # the distinct layers of a data-flow candidate; it borrows what `live` lacks
-    cache: int
+    live: int  # the weights of one whole candidate; 0 if candidates are merged and scored a layer at a time
+    largest_path: int  # a data-flow candidate's distinct layers; beyond `live`, it borrows from other budgets
+    cache: int  # the KV cache
     states: int  # hidden states of the candidates that are scored together
-    working: int
-    in_transit: int  # streamed tensors on their way
-    resident: int  # for sources, their statistics and earlier winners
-    sources: int  # with their statistics
-    host: int  # for what is not resident, in this worker
-    expand_adapters: bool
+    working: int  # activations, logits, and one layer's keys and values during prefill
+    in_transit: int  # streamed tensors that are being uploaded
+    resident: int  # the weight cache: sources, their statistics and the best models of earlier stages
+    sources: int  # the size of all sources and their statistics
+    host: int  # this worker's host memory for tensors that are not resident
+    expand_adapters: bool  # whether LoRA adapters are cached as full weights
     spread: bool  # generation is needed, and one candidate does not fit the device
-    chunk_tokens: int
-    pass_tokens: int
-    logit_rows: int
-    sequences: int
+    chunk_tokens: int  # the most tokens in one forward call of a layer
+    pass_tokens: int  # the most tokens in one prefix tree
+    logit_rows: int  # the most positions whose logits are computed at once
+    sequences: int  # the most sequences in a decode batch
 
     @property
     def streamed(self) -> int:
+        """Returns how many bytes of the sources do not fit on the device and are streamed from the host."""
         return max(0, self.sources - self.resident)
 
     def cache_beside(self, weights: int) -> int:
-        """Returns the KV cache's size beside a candidate of so many bytes, which it makes room for if it can."""
+        """Returns the KV cache's size next to `weights` bytes of weights, shrunk if that lets them fit."""
         left = self.live + self.cache + self.resident - weights
         return min(self.cache, left) if weights > self.live and left >= self.total * LEAST_CACHE_SHARE else self.cache
 
     def tightened(self) -> "MemoryPlan":
-        """The plan to try after running out of memory."""
+        """Returns the plan to try after running out of memory, with smaller caches and batches."""
         return replace(
             self,
             cache=self.cache * 3 // 4,
@@ -79,6 +80,7 @@ class MemoryPlan:
         )
 
     def describe(self) -> str:
+        """Returns a summary of the plan for the log, with a warning if a layer path may not fit on the device."""
         parts = [f"sources {_size(self.sources - self.streamed)} resident"]
         if self.streamed:
             parts.append(f"{_size(self.streamed)} streamed from the host")
@@ -100,7 +102,7 @@ class MemoryPlan:
 
 
 def plan_memory(sources: Sources, device: torch.device, limit: int | None, workload: Workload) -> MemoryPlan:
-    """Divides the device's memory, and half of the host's free memory, for one worker."""
+    """Returns a plan that divides the device's memory, and half of the host's free memory, for one worker."""
     total, dtype = _usable_bytes(device, limit), _arithmetic_dtype(sources.dtype, device)
     config = hf_config(sources.config)
     model = workload.model or max(sources.models.values(), key=lambda model: model.size)
@@ -126,14 +128,14 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
     live = model.size * dtype.itemsize
     largest_path = LazyModel(model.ends, model.layers[:1] * workload.path_layers).size * dtype.itemsize
     in_flight = sorted(workload.answer_lengths, reverse=True)[: MOST_SEQUENCES[device.type]]
-    if device.type == "cuda":  # the graphs of the decoding step have memory of their own
+    if device.type == "cuda":  # the CUDA graphs of the decode step have their own memory pool
         working += len(in_flight) * (activation_bytes + config.vocab_size * 10)
     cache = (sum(in_flight) + BLOCK) * key_bytes * len(model.layers) if in_flight else 0
     room, in_transit = total - working - states, 0
     if live + cache + source_bytes > room:
         in_transit = 2 * largest_part
         if not cache:
-            # Each streamed layer then moves once for the whole population, and waits there for all of it.
+            # Score layer by layer, so that each streamed layer is uploaded once for the whole population.
             live, in_transit, states = 0, (2 * len(sources.aligned) + 1) * largest_part, 4 * states
         room = total - working - states - in_transit
     spread = bool(cache) and device.type == "cuda" and room - live < min(cache, total * LEAST_CACHE_SHARE)
@@ -142,14 +144,14 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
     expand = source_bytes + expansions <= resident
     return MemoryPlan(
         device, dtype, total, live, largest_path, cache, states, working, in_transit, resident,
-        source_bytes + expand * expansions, psutil.virtual_memory().available // 2, expand, spread, chunk_tokens,
-        pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
+        source_bytes + (expansions if expand else 0), psutil.virtual_memory().available // 2, expand, spread,
+        chunk_tokens, pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
     )  # fmt: skip
 
 
 def _usable_bytes(device: torch.device, limit: int | None) -> int:
     if device.type == "cpu":
-        # The total and not what is free, because batch sizes follow from it, and results from them.
+        # Total rather than free memory, because batch sizes depend on it and results depend on batch sizes.
         return limit or int(psutil.virtual_memory().total * 0.7)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     free = free // (256 << 20) * (256 << 20)
@@ -160,9 +162,9 @@ def _usable_bytes(device: torch.device, limit: int | None) -> int:
 
 
 def _arithmetic_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Half precision is many times slower than float32 on a CPU that has no instructions for it."""
-    native = device.type == "cuda" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
-    return dtype if native else torch.float32
+    """Returns the compute dtype: float32 on a CPU without instructions for `dtype`, where it is many times faster."""
+    is_supported = device.type == "cuda" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return dtype if is_supported else torch.float32
 
 
 def _size(count: int) -> str:

@@ -1,4 +1,4 @@
-"""Host memory for tensors that do not fit on the device, within a budget."""
+"""Keeps tensors that do not fit on the device in host memory, within a budget, and uploads them."""
 
 from collections import deque
 
@@ -18,7 +18,7 @@ class HostMemory:
     def __init__(self, budget: int, pins: bool) -> None:
         self._left, self._pins = budget, pins
         self._slab_size = min(_LARGEST_SLAB, _power_of_two(budget // 16))
-        self._unused: list[Tensor] = []  # the end of each slab
+        self._unused: list[Tensor] = []  # the free tail of each slab
 
     def keep(self, tensor: Tensor) -> Tensor | None:
         """Returns the tensor in host memory, or None if the budget has no room for it."""
@@ -45,7 +45,7 @@ def _power_of_two(least: int) -> int:
 
 
 class Uploader:
-    """Copies on a stream of its own, and lets the host run only so far ahead of the work that uses the copies."""
+    """Uploads tensors on a separate CUDA stream, and limits how many bytes the host may queue ahead of the GPU."""
 
     def __init__(self, device: torch.device, most_bytes: int) -> None:
         self._device, self._most_bytes = device, most_bytes
@@ -53,15 +53,15 @@ class Uploader:
         self._ahead = deque[tuple[torch.cuda.Event, int]]()
 
     def __call__(self, pinned: Tensor, lasting: bool) -> Tensor:
-        computing = torch.cuda.current_stream(self._device)
+        compute_stream = torch.cuda.current_stream(self._device)
         while self._ahead and sum(size for _, size in self._ahead) + pinned.nbytes > self._most_bytes:
             self._ahead.popleft()[0].synchronize()
-        if lasting:  # memory allocated on another stream could not serve this one once it is freed
+        if lasting:  # once freed, memory allocated on the copy stream could not be reused by the compute stream
             tensor = pinned.to(self._device, non_blocking=True)
         else:
             with torch.cuda.stream(self._stream):
                 tensor = pinned.to(self._device, non_blocking=True)
-            computing.wait_stream(self._stream)
-            tensor.record_stream(computing)
-        self._ahead.append((computing.record_event(), pinned.nbytes))
+            compute_stream.wait_stream(self._stream)
+            tensor.record_stream(compute_stream)
+        self._ahead.append((compute_stream.record_event(), pinned.nbytes))
         return tensor

@@ -1,4 +1,4 @@
-"""From tensors as a checkpoint stores them to the parameters of a transformers module."""
+"""Maps tensors as a checkpoint stores them to the parameters of a transformers module."""
 
 from copy import deepcopy
 from typing import Any
@@ -14,7 +14,7 @@ from transformers.core_model_loading import (
 
 
 class ParameterNames:
-    """Applies transformers' own rules: renamings, and conversions such as the stacking of experts."""
+    """Applies transformers' own loading rules: renamings, and conversions such as stacking MoE experts."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -25,7 +25,7 @@ class ParameterNames:
         self._targets: dict[str, tuple[str, str | None]] = {}
 
     def target(self, stored: str) -> tuple[str, str | None]:
-        """The parameter's name, and the pattern of the conversion that leads there, if one does."""
+        """Returns a checkpoint tensor's parameter name, and the source pattern of its conversion if it has one."""
         if stored not in self._targets:
             prefix = self._model.base_model_prefix
             self._targets[stored] = rename_source_key(
@@ -34,6 +34,7 @@ class ParameterNames:
         return self._targets[stored]
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns checkpoint tensors renamed and converted to the module's parameters."""
         parameters = {self.target(name)[0]: t for name, t in tensors.items() if self.target(name)[1] is None}
         conversions: dict[str, Any] = {}
         for name in sorted((name for name in tensors if self.target(name)[1]), key=dot_natural_key):
@@ -47,4 +48,5 @@ class ParameterNames:
         return parameters
 
     def revert(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the module's parameters converted back to the checkpoint's names and layout."""
         return dict(revert_weight_conversion(self._model, parameters))

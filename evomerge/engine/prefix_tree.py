@@ -1,7 +1,7 @@
-"""Sequences as a prefix tree, so that each distinct prefix is computed once.
+"""Packs token sequences into a prefix tree, so that each distinct prefix is computed once.
 
-Nodes are numbered depth first. A node therefore sees node k exactly when k <= node < ends[k], and a block of
-consecutive nodes sees only itself and the ancestors of its first node.
+Each node is a token, and nodes are numbered depth first. A node therefore attends to node k exactly when k <= node <
+ends[k], and a block of consecutive nodes attends only to itself and the ancestors of its first node.
 """
 
 from bisect import bisect_left
@@ -17,14 +17,15 @@ from evomerge.engine.requests import Tokens
 from evomerge.merge.devices import upload
 
 BLOCK = 64
-KEY_STEP = 16  # lists of keys are padded to this, because a CPU prepares a kernel for each length
+KEY_STEP = 16  # key lists are padded to a multiple of this, because a CPU prepares a kernel for each length
 
 
 @dataclass
 class AttentionMetadata:
-    """What some blocks of queries may see: for each, the first `counts` rows of keys listed in `rows`.
+    """Lists the keys that each block of queries may attend to: the first `counts` entries of its line of `rows`.
 
-    Without `ends`, a block is one token being decoded, and it sees all of its rows.
+    In prefill, `ends` and `positions` hold each tree node's subtree end and position, which define the mask. In decode,
+    `ends` is None: a block is a single token, and it attends to all of its listed keys.
     """
 
     rows: Tensor
@@ -32,12 +33,14 @@ class AttentionMetadata:
     first: int = 0  # the node of the first query
     ends: Tensor | None = None
     positions: Tensor | None = None
-    gathered: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # by window, kept between layers
+    gathered: dict[int, list[tuple[Tensor, Tensor]]] = field(
+        default_factory=dict
+    )  # cached key rows and masks, by window
 
 
 @dataclass
 class Chunk:
-    """Nodes that go through a layer together."""
+    """Holds consecutive nodes of a prefix tree that go through a layer in one forward call."""
 
     nodes: slice
     tokens: Tensor
@@ -46,8 +49,10 @@ class Chunk:
 
 
 class PrefixTree:
+    """Holds sorted token sequences as a tree with one node per token, in which common prefixes are shared."""
+
     def __init__(self, sequences: Sequence[Tokens], known: int = 0) -> None:
-        """`sequences` are sorted. The first `known` tokens of the first one have been computed before."""
+        """Takes sorted sequences. The first `known` tokens of the first one are already in the KV cache."""
         shared = shared_lengths(sequences)
         self.known = known
         self.size = sum(map(len, sequences)) - sum(shared)
@@ -66,6 +71,7 @@ class PrefixTree:
         self._ends[path] = used
 
     def chunks(self, most_tokens: int, device: torch.device) -> list[Chunk]:
+        """Returns the nodes that are not yet computed, in chunks of at most `most_tokens` but at least one block."""
         starts = np.arange(self.known, self.padded_size, BLOCK)
         if not len(starts):
             return []
@@ -83,15 +89,17 @@ class PrefixTree:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the longest common prefix of two sequences."""
     return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
 
 
 def shared_lengths(sequences: Sequence[Tokens]) -> list[int]:
+    """Returns the length of the prefix that each sequence shares with the one before it."""
     return [shared_length(before, sequence) for before, sequence in zip([(), *sequences], sequences, strict=False)]
 
 
 def in_passes(sequences: Sequence[Tokens], most_tokens: int) -> Iterator[slice]:
-    """Cuts sorted sequences into runs whose trees have at most so many nodes, or just one sequence."""
+    """Yields slices of sorted sequences whose trees have at most `most_tokens` nodes, or hold just one sequence."""
     start = size = 0
     for index, common in enumerate(shared_lengths(sequences)):
         size += len(sequences[index]) - common

@@ -1,4 +1,4 @@
-"""What the engine is asked, in tokens, and what it responds."""
+"""Defines the token-level requests that the engine takes and the responses that it returns."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +13,14 @@ GenerationOptions = tuple[tuple[str, Any], ...]
 
 
 class LoglikelihoodRequest(NamedTuple):
-    """Asks how likely the last `scored` tokens are, after those before them."""
+    """Asks for the log-likelihood of the last `scored` tokens, given the tokens before them."""
 
     tokens: Tokens
     scored: int
 
 
 class Loglikelihood(NamedTuple):
-    """The sum of the scored tokens' log-probabilities, and whether each was the most likely token."""
+    """Holds the sum of the scored tokens' log-probabilities, and whether each was the most likely token."""
 
     value: float
     is_greedy: bool
@@ -34,13 +34,13 @@ class GenerateRequest(NamedTuple):
     stops: tuple[str, ...]
     options: GenerationOptions  # for transformers' `generate`; they override the model's generation config
     seed: int = 0
-    think_end: str | None = None  # stop strings count only after it
-    # In place of `prompt`: a text or a conversation in JSON, whether it is the latter, and its images as PNG files.
+    think_end: str | None = None  # the end-of-reasoning marker; stop strings count only after it
+    # Replaces `prompt` if there are images: (a text or a JSON conversation, whether it is a conversation, PNG files).
     multimodal: tuple[str, bool, tuple[bytes, ...]] | None = None
 
 
 class Completion(NamedTuple):
-    """A generated text, and whether the token limit ended it."""
+    """Holds a generated text, and whether the token limit cut it off."""
 
     text: str
     cut_off: bool
@@ -51,19 +51,19 @@ Request = LoglikelihoodRequest | GenerateRequest
 Response = Loglikelihood | Completion | None  # None where the model gave NaN
 RESPONSE_TYPES: dict[type, Any] = {LoglikelihoodRequest: Loglikelihood, GenerateRequest: Completion}
 
-Shards = Sequence[Sequence[Request]]  # no shard's responses depend on whether the others are run with it
+Shards = Sequence[Sequence[Request]]  # a shard's responses do not depend on which shards run with it
 R = TypeVar("R")
 
 
 class ModelOutput(NamedTuple):
-    """One model's responses, in the order of the requests, and the time that they took."""
+    """Holds one model's responses, in the order of the requests, and the time that they took."""
 
     responses: list[Response]
     seconds: float = 0.0
     merge_seconds: float | None = None  # part of `seconds`; unknown where merging and scoring alternate
 
     def followed_by(self, more: "ModelOutput") -> "ModelOutput":
-        """Returns this output joined with that for the next shards."""
+        """Returns this output concatenated with the same model's output for the next shards."""
         merging = self.merge_seconds and self.merge_seconds + (more.merge_seconds or 0)
         return ModelOutput(self.responses + more.responses, self.seconds + more.seconds, merging)
 
@@ -79,32 +79,35 @@ class RequestsByKind:
         return tuple(tuple(request for request in shard if isinstance(request, kind)) for shard in self._shards)
 
     def in_order(self, responses: Mapping[type, Sequence[Response]]) -> list[Response]:
-        """Returns a response for each request, given each kind's responses to all its shards."""
+        """Returns the responses in request order, given one list per request type that covers all shards."""
         pending = {kind: iter(each) for kind, each in responses.items()}
         return [next(pending[kind]) for kind in self._kinds]
 
 
 def as_loglikelihoods(sums: np.ndarray, greedy: np.ndarray) -> list[Loglikelihood | None]:
-    """Returns a response for each sum of log-probabilities."""
+    """Returns a `Loglikelihood` for each sum of log-probabilities, or None where the sum is NaN."""
     pairs = zip(sums.tolist(), greedy.tolist(), strict=True)
     return [None if math.isnan(value) else Loglikelihood(value, is_greedy) for value, is_greedy in pairs]
 
 
-# From each request's log-likelihood to an objective's value, and its gradient with respect to each.
+# Maps the requests' log-likelihoods to an objective's value and its gradient with respect to each of them.
 GradientObjective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 class GradientRequest(NamedTuple):
-    """Asks for the gradient of a function of log-likelihoods with respect to a merge's weights and hop scales."""
+    """Asks for the gradient of a function of log-likelihoods with respect to merge weights and hop scales.
+
+    A hop scale is the factor that multiplies the hidden states before a layer.
+    """
 
     requests: Sequence[LoglikelihoodRequest]
     objective: GradientObjective
-    planned_steps: int = 1  # how many such gradients the caller means to take, which says if compiling pays
+    planned_steps: int = 1  # how many gradient steps the caller plans, which decides whether compiling pays
 
 
 class Gradient(NamedTuple):
-    """An objective's value, and its gradient."""
+    """Holds an objective's value and its gradient with respect to the merge weights and hop scales."""
 
     value: float
     weights: dict[TensorKey, np.ndarray]  # for each merged tensor, one entry per input
-    scales: np.ndarray  # for each layer
+    scales: np.ndarray  # one entry per layer

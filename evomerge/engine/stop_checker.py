@@ -1,4 +1,4 @@
-"""When a generated answer is over."""
+"""Decides when a generated sequence is finished, and detokenizes it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,8 @@ from evomerge.engine.requests import Completion, GenerateRequest
 
 
 class StopChecker:
+    """Checks generated tokens for an end-of-sequence token, a stop string or the token limit."""
+
     def __init__(self, tokenizer: Any, generation_config: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
         self._special_ids = {
@@ -16,16 +18,19 @@ class StopChecker:
         self.generation_config = generation_config
 
     def length_if_over(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
-        """How many of the tokens belong to the answer, if it has ended. The first `checked` did not end it."""
+        """Returns how many generated tokens to keep if the sequence is finished, and else None.
+
+        The first `checked` tokens are already known not to finish it.
+        """
         return self._natural_end(request, answer, checked) or (
             len(answer) if len(answer) >= request.max_tokens else None
         )
 
     def completion(self, request: GenerateRequest, answer: Sequence[int]) -> Completion:
-        """`answer` has been cut to its length."""
+        """Returns the completion for generated tokens that have already been cut to their final length."""
         text = self.tokenizer.decode(answer, skip_special_tokens=True)
         marker = self._special_ids.get(request.think_end or "")
-        if marker in answer:  # it would vanish with the other special tokens
+        if marker in answer:  # `skip_special_tokens` would drop the marker, so it is put back
             end = len(answer) - answer[::-1].index(marker)
             thought, rest = (
                 self.tokenizer.decode(part, skip_special_tokens=True) for part in (answer[:end], answer[end:])

@@ -1,4 +1,4 @@
-"""Requests with images, which lm-eval's own multimodal model answers."""
+"""Runs generation requests with images through lm-eval's own multimodal model."""
 
 import io
 import json
@@ -15,6 +15,7 @@ _BATCH = 8
 
 
 def as_files(images: Sequence[Any]) -> tuple[bytes, ...]:
+    """Returns each PIL image as the bytes of an RGB PNG file."""
     files = []
     for image in images:
         if not hasattr(image, "save"):
@@ -25,11 +26,13 @@ def as_files(images: Sequence[Any]) -> tuple[bytes, ...]:
 
 
 def as_conversation(messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
-    """Stands in for the chat template, which only the model's processor can apply to images."""
+    """Returns the messages as JSON, in place of the chat template, which only the processor can apply to images."""
     return json.dumps([messages, add_generation_prompt])
 
 
 class VLMRunner:
+    """Generates text with a vision-language model by wrapping it in lm-eval's `HFMultimodalLM`."""
+
     def __init__(self, model: Any, aux_files: AuxFiles) -> None:
         from lm_eval.models.hf_vlms import HFMultimodalLM
 
@@ -39,14 +42,15 @@ class VLMRunner:
             self._model = HFMultimodalLM(model, batch_size=_BATCH)
 
     def answer(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
+        """Returns a completion for each request, all of which must have images."""
         completions: dict[GenerateRequest, Completion] = {}
-        for is_chat in (False, True):  # lm-eval's model takes all of a call's prompts as the one or the other
-            if alike := [request for request in requests if request.multimodal and request.multimodal[1] == is_chat]:
+        for is_chat in (False, True):  # lm-eval cannot mix chat and plain prompts in one call
+            if group := [request for request in requests if request.multimodal and request.multimodal[1] == is_chat]:
                 self._model.chat_applied = is_chat
                 with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-                    torch.manual_seed(alike[0].seed)
-                    texts = self._model.generate_until([*map(self._instance, alike)], disable_tqdm=True)
-                completions |= {request: Completion(text, False) for request, text in zip(alike, texts, strict=True)}
+                    torch.manual_seed(group[0].seed)
+                    texts = self._model.generate_until([*map(self._instance, group)], disable_tqdm=True)
+                completions |= {request: Completion(text, False) for request, text in zip(group, texts, strict=True)}
         return [completions[request] for request in requests]
 
     def _instance(self, request: GenerateRequest) -> Any:

@@ -1,4 +1,4 @@
-"""Where tensors live during a search: resident as far as the plan allows, and streamed beyond that."""
+"""Caches weights during a search: on the device as far as the memory plan allows, and streamed beyond that."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,15 +20,15 @@ Cached = LazyTensor | Statistic
 
 
 class WeightCache(Materializer):
-    """Builds tensors for the engine, and keeps the sources and their statistics on the device or the host."""
+    """Materializes lazy tensors, and caches source tensors and their merge statistics on the device or the host."""
 
     def __init__(self, plan: MemoryPlan, dtype: torch.dtype) -> None:
-        super().__init__(plan.device, dtype, reuse=3)  # a search that has begun to repeat a merge goes on doing so
+        super().__init__(plan.device, dtype, reuse=3)  # a merge that a search has repeated is likely to recur
         self.plan = plan
         self._preferred: set[LazyTensor] = set()
-        self._inputs: dict[LazyTensor, None] = {}  # the same in order, with a low-rank adapter's parts in its place
+        self._inputs: dict[LazyTensor, None] = {}  # `_preferred` in order; unexpanded LoRA tensors as their parts
         self._resident: dict[Cached, Tensor] = {}
-        self._unwanted: list[Cached] = []  # those of them that the coming candidates are not made from
+        self._unwanted: list[Cached] = []  # resident tensors that the next candidates are not merged from
         self._resident_bytes = self._lent_bytes = 0
         self._mapped: dict[StoredTensor, Tensor] = {}
         self._held: dict[Cached, Tensor] | None = None
@@ -37,7 +37,7 @@ class WeightCache(Materializer):
         self._clear_host()
 
     def prefer(self, inputs: Iterable[LazyModel]) -> None:
-        """Names the models that the coming candidates are made from: their tensors displace all others."""
+        """Sets the models that the next candidates are merged from, whose tensors may then evict all others."""
         lazy_tensors = dict.fromkeys(lazy for model in inputs for _, lazy in model.items())
         self._preferred, self._inputs = set(lazy_tensors), {}
         for lazy in lazy_tensors:
@@ -54,21 +54,21 @@ class WeightCache(Materializer):
                 self.operand(lazy)
 
     def is_computed(self, lazy: LazyTensor) -> bool:
-        """Whether the term is a candidate's own, and not one of the things that candidates are made from."""
+        """Returns whether the lazy tensor is computed per candidate, rather than being an input to the candidates."""
         return isinstance(lazy, MergedTensor | ScaledTensor) and lazy not in self._inputs
 
     def is_ready(self, lazy: LazyTensor) -> bool:
-        """Whether `tensor` gives this term without taking any more memory."""
+        """Returns whether `tensor` can return this lazy tensor's value without allocating memory."""
         return lazy in self._resident and self._resident[lazy].dtype == self.dtype == self.plan.dtype
 
     def tensor(self, lazy: LazyTensor) -> Tensor:
-        """The term's value as the engine computes with it."""
+        """Returns the lazy tensor's value, rounded to the output dtype and then cast to the compute dtype."""
         value = self.build(lazy) if self.is_computed(lazy) else self.operand(lazy)
         return value.to(self.dtype).to(self.plan.dtype)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Within this block, what is not resident is streamed or expanded only once."""
+        """Keeps non-resident tensors until the block ends, so that each is streamed or expanded only once."""
         self._held = {}
         try:
             yield
@@ -77,16 +77,18 @@ class WeightCache(Materializer):
 
     @property
     def unused_bytes(self) -> int:
+        """Returns how much of the budget for resident tensors is neither in use nor reserved for the sources."""
         return max(0, self.plan.resident - max(self._resident_bytes, self.plan.sources))
 
     def replan(self, plan: MemoryPlan) -> None:
+        """Switches to another memory plan, and evicts resident tensors until they fit its budget."""
         self.plan = plan
         self._evict(list(self._resident), plan.resident)
 
     def lend(self, size: int, needed: Collection[LazyTensor] = ()) -> int:
-        """Gives up to `size` of the resident memory to a candidate until the next call, and returns how much.
+        """Lends up to `size` bytes of the resident budget to a candidate until the next call, and returns how many.
 
-        The tensors that the candidate needs stay.
+        Tensors are evicted to make room, except those in `needed`.
         """
         if size:
             self._evict([key for key in self._resident if key not in needed], self.plan.resident - size)
@@ -94,6 +96,7 @@ class WeightCache(Materializer):
         return self._lent_bytes
 
     def operand(self, lazy: LazyTensor) -> Tensor:
+        """Returns an input tensor from the cache, or else reads or builds it and caches it if there is room."""
         if (tensor := self._cached(lazy)) is not None:
             return tensor
         if not isinstance(lazy, StoredTensor):
@@ -101,7 +104,7 @@ class WeightCache(Materializer):
         host = self._mapped.pop(lazy) if (is_repeat := lazy in self._mapped) else lazy.read()
         stays = self._make_room(lazy, host.nbytes)
         if self._upload and not stays:
-            # Pinning is slow, so a tensor earns it by being streamed a second time.
+            # Pinning is slow, so a tensor is pinned only when it is streamed a second time.
             if is_repeat and (pinned := self._host.keep(host)) is not None:
                 host = self._on_host[lazy] = pinned
             else:
@@ -126,7 +129,7 @@ class WeightCache(Materializer):
         return None
 
     def _cache(self, key: Cached, tensor: Tensor) -> Tensor:
-        """Keeps what was computed on the device, or else on the host: moving it is cheaper than computing it again."""
+        """Caches a computed tensor on the device, or else on the host, as uploading is cheaper than recomputing."""
         stays = self._make_room(key, tensor.nbytes)
         is_worth_moving = not stays and self._is_wanted(key) and not isinstance(key, LoraTensor)
         if is_worth_moving and (host := self._host.keep(tensor)) is not None:
@@ -150,14 +153,14 @@ class WeightCache(Materializer):
         return self._preferred.issuperset(key.inputs) if isinstance(key, Statistic) else key in self._inputs
 
     def _make_room(self, key: Cached, size: int) -> bool:
-        """Returns whether the tensor may stay on the device, after evicting unwanted ones for it if it is wanted."""
+        """Returns whether the tensor may stay on the device. For a wanted tensor, it first evicts unwanted ones."""
         limit, is_wanted = self.plan.resident - self._lent_bytes - size, self._is_wanted(key)
         if is_wanted:
             self._evict(self._unwanted, limit)
         return (is_wanted or isinstance(key, StoredTensor)) and self._resident_bytes <= limit
 
     def _evict(self, keys: list[Cached], limit: int) -> None:
-        """Takes keys off the end of the list, and frees their tensors, until the rest are within the limit."""
+        """Pops keys off the list and frees their tensors until the resident bytes are within the limit."""
         while keys and self._resident_bytes > limit:
             if (tensor := self._resident.pop(keys.pop(), None)) is not None:
                 self._resident_bytes -= tensor.nbytes
@@ -167,5 +170,5 @@ class WeightCache(Materializer):
 
     def _clear_host(self) -> None:
         self._on_host: dict[Cached, Tensor] = {}
-        # What is on its way passes through pinned memory too, at up to twice its size.
+        # Uploads in flight also use pinned memory, up to twice their size.
         self._host = HostMemory(self.plan.host - 2 * self.plan.in_transit, pins=self._upload is not None)

@@ -1,1 +1,1 @@
-"""The native backend: transformers' own layers, run one at a time over prefix trees."""
+"""Implements the native backend, which runs transformers' own layers one at a time over prefix trees."""

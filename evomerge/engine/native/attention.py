@@ -1,4 +1,4 @@
-"""The one attention function that stock layers call. What it attends to is set by whoever runs the layer."""
+"""Registers the attention function that transformers' layers call. `current_attention` sets what it attends to."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -20,18 +20,23 @@ _KERNEL_TOLERANCE = 0.05  # on values of about 1: rounding to bfloat16 stays wel
 
 
 class AttentionContext(NamedTuple):
+    """Tells a layer's attention which keys each token attends to, and where keys and values are stored."""
+
     metadata: AttentionMetadata
-    memory: Tensor | None  # keys and values, [2, rows, heads, width]; None if the tokens see only one another
+    memory: Tensor | None  # keys and values, [2, rows, heads, head_dim]; None if tokens attend only to each other
     rows: slice | Tensor  # where these tokens' own keys and values go
     may_use_kernel: bool = True
 
 
-# A context variable, because not every family's layers pass extra arguments on to their attention.
+# A context variable, because not every architecture's layers pass extra arguments on to their attention.
 current_attention = ContextVar[AttentionContext]("current_attention")
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
-    """Tensors are [tokens, heads, width]. A window or soft cap of 0 means none."""
+    """Stores the new keys and values if there is memory for them, and returns the attention output.
+
+    Tensors are [tokens, heads, head_dim]. A sliding window or soft cap of 0 means none.
+    """
     metadata, memory, rows, may_use_kernel = current_attention.get()
     attend: Callable[..., Tensor] = attend_gathered
     if memory is not None:
@@ -43,12 +48,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     return attend(metadata, query, key, value, scale, window, softcap)
 
 
-# Opaque to the compiler, so that one compiled layer serves scoring, prefill and decoding, at any depth of any path.
+# Opaque to the compiler, so that one compiled layer serves scoring, prefill and decode, at any depth of any model.
 _attend_op = torch.library.custom_op("evomerge::attend", _attend, mutates_args=())
 _attend_op.register_fake(lambda query, *_: torch.empty_like(query))
 
 
-def _stock_interface(
+def _attention_forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     attend = _attend_op if torch.compiler.is_compiling() else _attend
@@ -63,16 +68,16 @@ def _stock_interface(
     return output[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _stock_interface)
+AttentionInterface.register(IMPLEMENTATION, _attention_forward)
 
 
 @cache
 def _gpu_attention(
     device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int], is_tree: bool, window: int, softcap: float
 ) -> Callable[..., Tensor]:
-    """Returns the Triton kernel if it runs on this card and is right on a trial, and else the gathered attention.
+    """Returns the Triton kernel if it runs on this GPU and passes a test, and else the plain torch attention.
 
-    `shape` is the number of heads, the number of key heads, and their width.
+    `shape` is (query heads, KV heads, head_dim).
     """
     (heads, key_heads, width), rng = shape, np.random.default_rng(0)
     if is_tree:

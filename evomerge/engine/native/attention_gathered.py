@@ -1,4 +1,4 @@
-"""Attention in plain torch: the listed keys are gathered into a dense tensor, and the rest is masked."""
+"""Computes attention in plain torch, by gathering the listed keys into a dense tensor and masking it."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _MOST_KEYS = {"prefill": 1 << 14, "decode": 1 << 16}
 def attend_gathered(
     metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
 ) -> Tensor:
-    """Computes attention on any device, with a gradient. Tensors are [tokens, heads, width]."""
+    """Returns the attention output, on any device and differentiably. Tensors are [tokens, heads, head_dim]."""
     if window not in metadata.gathered:
         metadata.gathered[window] = _parts(metadata, window, query.dtype)
     queries = query.split([len(rows) * len(query) // len(metadata.rows) for rows, _ in metadata.gathered[window]])
@@ -25,12 +25,15 @@ def attend_gathered(
 
 
 def _parts(metadata: AttentionMetadata, window: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
-    """Rows and masks for runs of blocks. A GPU's runs bound its memory; a CPU's are cut to the keys they need."""
+    """Returns key rows and masks for groups of blocks.
+
+    On a GPU the groups bound the memory in use. On a CPU each group is trimmed to the keys that it needs.
+    """
     blocks, seen = metadata.rows.shape
     # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
     rows = metadata.rows.where(torch.arange(seen, device=metadata.rows.device) < metadata.counts[:, None], 0)
-    hidden = ~_visible(metadata, window)[:, None]
-    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    masked = ~_visible(metadata, window)[:, None]
+    mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
     if rows.is_cuda:
         step = max(1, _MOST_KEYS["decode" if metadata.ends is None else "prefill"] // seen)
         return list(zip(rows.split(step), mask.split(step), strict=True))
@@ -47,10 +50,10 @@ def _attend_part(
 ) -> Tensor:
     blocks, (_, key_heads, width) = len(rows), key.shape
     key, value = (t.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for t in (key, value))
-    # While decoding, the heads that share keys stand in for a block's tokens, so each key is read once.
+    # In decode, the query heads that share a KV head take the place of a block's tokens, so each key is read once.
     decoding = len(query) == blocks
     heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
-    if softcap or (query.is_cuda and query.requires_grad):  # a GPU's fused backward pass does not repeat exactly
+    if softcap or (query.is_cuda and query.requires_grad):  # the fused backward pass is nondeterministic on a GPU
         key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
         scores = (heads @ key.mT).float() * scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
@@ -61,7 +64,7 @@ def _attend_part(
 
 
 def _visible(metadata: AttentionMetadata, window: int) -> Tensor:
-    """[blocks, queries, keys]."""
+    """Returns the boolean attention mask, which broadcasts to [blocks, queries, keys]."""
     blocks, seen = metadata.rows.shape
     slots, counts = torch.arange(seen, device=metadata.rows.device), metadata.counts[:, None, None]
     visible = slots < counts

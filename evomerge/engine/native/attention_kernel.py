@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Attention on a GPU: a Triton kernel that reads the listed keys where they lie, with no copy and no mask in memory."""
+"""Computes attention on a GPU with a Triton kernel that reads the listed keys in place, with no copy or mask tensor."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from evomerge.engine.prefix_tree import BLOCK, AttentionMetadata
 
 
 class Tiles(NamedTuple):
-    """How many queries and keys a program works on at once, and how many tiles of keys it loads ahead."""
+    """Says how many queries and keys a Triton program works on at once, and how many key tiles it prefetches."""
 
     queries: int
     keys: int
@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
 
 
 def tilings(row_bytes: int) -> list[Tiles]:
-    """Returns the tiles to try, from the quickest to those that need the least shared memory."""
+    """Returns the tile sizes to try, from the fastest to the one that needs the least shared memory."""
     if row_bytes <= 256:
         return [Tiles(BLOCK, 64, 3), Tiles(BLOCK, 32, 2), Tiles(16, 16, 1)]
     return [Tiles(BLOCK if row_bytes <= 512 else 32, 16, 3), Tiles(16, 16, 1)]
@@ -30,7 +30,7 @@ def tilings(row_bytes: int) -> list[Tiles]:
 def largest_tiles_that_fit(
     metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
 ) -> Tiles:
-    """Launches the kernel with ever smaller tiles, because only the compiler knows what shared memory each needs."""
+    """Returns the largest tiles that launch, found by trial because only the compiler knows their shared memory."""
     arguments = metadata, query, key, value, scale, window, softcap
     *larger, smallest = tilings(_padded(query.shape[2]) * query.dtype.itemsize)
     for tiles in larger:
@@ -50,11 +50,11 @@ def attend_in_place(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """Launches the kernel. Tensors are [tokens, heads, width]."""
+    """Returns the attention output from the Triton kernel. Tensors are [tokens, heads, head_dim]."""
     output = torch.empty_like(query)
     tokens, heads, width = query.shape
     key_heads, tree = key.shape[1], metadata.ends is not None
-    # A program takes a tile of tokens for one head or, while decoding, one token for all heads that share keys.
+    # A program takes a tile of tokens for one head or, in decode, one token for all heads that share a KV head.
     _attend[heads * tokens // tiles.queries if tree else key_heads * tokens,](
         query, key, value, output, metadata.rows, metadata.counts, metadata.ends, metadata.positions,
         metadata.rows.stride(0), metadata.first, scale,
@@ -90,7 +90,7 @@ def _attend(
     q = tl.load(query + place, mask=is_query[:, None] & in_width, other=0.0)
     count = tl.load(counts + block)
 
-    # Softmax in one sweep over the keys: the running maximum, and the sums that are relative to it.
+    # Online softmax, as in FlashAttention: a running maximum, and sums that are relative to it.
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, PADDED_WIDTH], tl.float32)

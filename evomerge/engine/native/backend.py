@@ -1,4 +1,4 @@
-"""The native backend: it merges each candidate, scores prefix trees, generates, and takes gradients."""
+"""Implements the native backend, which merges each candidate, scores prefix trees, generates and takes gradients."""
 
 import logging
 import time
@@ -54,21 +54,21 @@ Completions = list[Completion | None]
 def start_native_backend(
     sources: Sources, tokenizer: Any, weight_cache: WeightCache, compiled: bool
 ) -> "NativeBackend | None":
-    """Returns the backend, or says why and returns None if it cannot reproduce transformers for this model."""
+    """Returns the native backend, or logs why and returns None if the model is too large or fails the self-check."""
     plan, stop_checker = weight_cache.plan, StopChecker(tokenizer, sources.template.generation_config)
     compare = partial(compare_with_transformers, sources, plan, stop_checker)
-    fault = "one candidate does not fit the device" if plan.spread else compare()
-    if fault is None:
+    reason = "one candidate does not fit the device" if plan.spread else compare()
+    if reason is None:
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=True)
     if plan.cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
-        announce_fallback(WITHOUT_GRAPHS, f"with them, {fault}")
+        announce_fallback(WITHOUT_GRAPHS, f"with them, {reason}")
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=False)
-    log.warning("This model runs on the slower transformers backend, with no warm start: %s.", fault)
+    log.warning("This model runs on the slower transformers backend, with no warm start: %s.", reason)
     return None
 
 
 class NativeBackend:
-    """Runs transformers' own layers one at a time, with our attention, KV cache and scheduler."""
+    """Runs transformers' own layers one at a time, with this package's attention, KV cache and scheduler."""
 
     supports_gradients = True
 
@@ -87,7 +87,7 @@ class NativeBackend:
             self._compile_while_loading()
 
     def supports(self, models: Sequence[LazyModel], shards: Shards) -> bool:
-        """Returns False for images, for a source under its own config, and for options such as beam search."""
+        """Returns False for images, a source that runs with its own config, and options such as beam search."""
         prompts = [request for shard in RequestsByKind(shards).shards_of(GenerateRequest) for request in shard]
         if any(model.owner for model in models) or any(request.multimodal for request in prompts):
             return False
@@ -106,7 +106,7 @@ class NativeBackend:
             yield ModelOutput(requests.in_order(responses), *seconds)
 
     def gradient(self, model: LazyModel, request: GradientRequest, saves_memory: bool) -> Gradient:
-        """Returns the gradient. With `saves_memory`, the forward pass is run again and not kept."""
+        """Returns the objective's value and gradient. With `saves_memory`, activations are recomputed, not kept."""
         self._release_model()
         plan, sources = self._plan, self._sources
         # Compiled sums round differently, so the choice must not depend on how many steps a resumed run has left.
@@ -116,7 +116,7 @@ class NativeBackend:
         return runner(model, request.requests, request.objective, spare)
 
     def release(self) -> None:
-        """Frees the live model, the KV cache, the graphs and the packed requests."""
+        """Frees the loaded model, the KV cache, the CUDA graphs and the packed requests."""
         self._release_model()
         self._scorer.cache_clear()
 
@@ -146,7 +146,7 @@ class NativeBackend:
             yield previous()
 
     def _layer_by_layer(self, models: Sequence[LazyModel], scorer: Scorer, prompts: Prompts) -> Iterator[Any]:
-        """Scores several models at once: each layer is fetched once, and paths that begin alike share that work."""
+        """Scores several models at once: each layer is fetched once, and common leading layers are run once."""
         state_bytes = scorer.largest_pass * self._layerwise.width * self._plan.dtype.itemsize
         size = max(1, self._plan.states // state_bytes - 1) if state_bytes else 1
         for start in range(0, len(models), size):
@@ -183,7 +183,7 @@ class NativeBackend:
         tokens = np.arange(plan.chunk_tokens // BLOCK) % hf_config(sources.config).vocab_size
         requests = [LoglikelihoodRequest((token,) * (BLOCK + 1), 1) for token in tokens.tolist()]
         with (
-            suppress(torch.OutOfMemoryError),  # the first candidate will meet it again, and recover
+            suppress(torch.OutOfMemoryError),  # the first candidate will hit it again, and the engine recovers
             ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(plan.device,)) as thread,
         ):
             loading = thread.submit(self._weight_cache.preload)

@@ -1,4 +1,4 @@
-"""Capturing the decoding step as CUDA graphs, and replaying it."""
+"""Captures the decode step as CUDA graphs, and replays them."""
 
 import warnings
 from collections import Counter
@@ -14,7 +14,7 @@ WITHOUT_GRAPHS = "Decoding without CUDA graphs, which is slower"
 
 
 class CudaGraphs:
-    """Keeps a graph for each batch size that is used often, for as long as the tensors stay at their addresses."""
+    """Keeps a CUDA graph for each frequently used batch size, for as long as the tensors keep their addresses."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -34,12 +34,12 @@ class CudaGraphs:
             self._addresses, self._captured, self._steps = addresses, {}, Counter()
 
     def run(self, size: int, step: Callable[[], None]) -> None:
-        """Takes one step for a batch of this size, by replaying its graph if there is one."""
+        """Runs one decode step for a batch of this size, by replaying its graph if there is one."""
         if size in self._captured:
             return self._captured[size].replay()
         self._steps[size] += 1
-        if self._is_capturable is None and self._steps[size] > 1:  # the first step may have compiled, which waits
-            return self._try_without_waiting(step)
+        if self._is_capturable is None and self._steps[size] > 1:  # the first step may compile, which synchronizes
+            return self._run_checking_for_sync(step)
         step()
         if self._is_capturable and (self._steps[size] >= _STEPS_WORTH_A_GRAPH or not self._captured):
             try:
@@ -49,9 +49,9 @@ class CudaGraphs:
             except RuntimeError as error:  # a capture computes nothing, so nothing is lost
                 self._give_up(error)
 
-    def _try_without_waiting(self, step: Callable[[], None]) -> None:
-        """Finds out whether the step waits for the device, as routing among experts does. It then has no graph."""
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    def _run_checking_for_sync(self, step: Callable[[], None]) -> None:
+        """Runs the step, and disables CUDA graphs if it synchronizes with the device, as MoE routing does."""
+        with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
             step()
@@ -88,7 +88,7 @@ class CudaGraphs:
 
 
 def _leave_failed_capture(device: torch.device, pool: tuple[int, int]) -> None:
-    """torch 2.11 leaves the allocator and the random generator in capture mode, and has no public way to end it."""
+    """Takes the allocator and the random generator out of capture mode, for which torch 2.11 has no public API."""
     with suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
     with suppress(RuntimeError, IndexError):

@@ -1,4 +1,4 @@
-"""One decoding step for a batch, wholly on the device."""
+"""Runs decode steps for a batch of sequences entirely on the device."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -19,16 +19,16 @@ _GRAPH_SIZES = (8, 32, 64, 128, 192, 256, 384, 512)
 
 
 class BoundModel(NamedTuple):
-    """A whole model, ready to run."""
+    """Holds everything that a decode step needs: the model's weights, the KV cache's memory and the sampler."""
 
     entry: Parameters
-    layers: Sequence[BoundLayer | Callable[[], BoundLayer]]  # one that does not fit is fetched anew for each step
+    layers: Sequence[BoundLayer | Callable[[], BoundLayer]]  # a layer that does not fit is fetched again every step
     exit: Parameters
     memory: Tensor
     sampler: Sampler
 
     def addresses(self) -> Hashable:
-        """Returns all that a graph would bake in, or None if some of it changes from step to step."""
+        """Returns the pointers and settings that a CUDA graph would capture, or None if some change every step."""
         layers = [layer for layer in self.layers if isinstance(layer, BoundLayer)]
         if len(layers) < len(self.layers):
             return None
@@ -38,10 +38,13 @@ class BoundModel(NamedTuple):
 
 
 class DecodeRunner:
-    """Holds, by slot, the sequences in flight. The last slot is padding, and never advances."""
+    """Holds the running sequences on the device, one per slot, and runs decode steps on them.
+
+    An extra last slot pads the batch, and never advances.
+    """
 
     def __init__(self, layerwise: LayerwiseModel, slots: int, length: int, graphs: CudaGraphs | None) -> None:
-        """`graphs` must hold none that were captured for another stepper."""
+        """Allocates the slots. `graphs` must hold no CUDA graph that was captured for another decode runner."""
         self.slots, self.length = slots, length
         self._layerwise, device = layerwise, layerwise.device
         self._tokens = torch.zeros(slots + 1, length, dtype=torch.long, device=device)
@@ -54,6 +57,7 @@ class DecodeRunner:
     def place(
         self, slots: list[int], tokens: list[list[int]], rows: list[np.ndarray], uniform: list[np.ndarray]
     ) -> None:
+        """Writes each sequence's tokens, KV cache rows and random numbers for sampling into its slot."""
         where = upload(np.array(slots), self._layerwise.device)
 
         def fill(table: Tensor, values: Sequence[ArrayLike], dtype: type) -> None:
@@ -67,6 +71,7 @@ class DecodeRunner:
         fill(self._uniform, uniform, np.float32)
 
     def use(self, model: BoundModel) -> None:
+        """Sets the model to decode with, and drops the CUDA graphs that were captured for other addresses."""
         self._model, self._addresses = model, self._graphs and model.addresses()
         if self._graphs:
             self._graphs.use(self._addresses)
@@ -76,7 +81,10 @@ class DecodeRunner:
         del self._model
 
     def advance(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Takes a step for each column of new cache `rows`. Returns the tokens, and who has met no NaN."""
+        """Runs one decode step for each column of `rows`, which are the KV cache rows to write to.
+
+        Returns the new tokens, and for each sequence whether its largest logit was always finite, so never NaN.
+        """
         device, count, steps = self._layerwise.device, *rows.shape
         size = self._padded(count)
         batch = np.array([[self.slots], [0]]).repeat(size, 1)

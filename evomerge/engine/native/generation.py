@@ -1,4 +1,4 @@
-"""What generation keeps from one candidate to the next: the cache's memory, and the decoding step with its graphs."""
+"""Generates text on the native backend."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,8 @@ from evomerge.merge.lazy import LazyModel
 
 
 class TextGenerator:
+    """Generates completions, and keeps the KV cache's memory, decode runner and CUDA graphs between candidates."""
+
     def __init__(self, weights: LiveWeights, stop_checker: StopChecker, use_graphs: bool = True) -> None:
         self._weights, self._stop_checker, plan = weights, stop_checker, weights.weight_cache.plan
         self._graphs = CudaGraphs(plan.device) if use_graphs and plan.device.type == "cuda" else None
@@ -26,17 +28,19 @@ class TextGenerator:
         self._decode_runner: DecodeRunner | None = None
 
     def begin(self, model: LazyModel, requests: Sequence[GenerateRequest]) -> Callable[[], list[Completion | None]]:
-        """Queues the first prompts for the model that is loaded, and returns the function that does the rest."""
+        """Queues the first prefill for the loaded model, and returns a function that finishes the completions."""
         groups: dict[Sampler, list[int]] = {}
         for index, request in enumerate(requests):
             groups.setdefault(Sampler.of(self._stop_checker.generation_config, request.options), []).append(index)
-        jobs = (self._job(model, [requests[index] for index in group], sampler) for sampler, group in groups.items())
-        first = list(islice(jobs, 1))
+        schedulers = (
+            self._scheduler(model, [requests[index] for index in group], sampler) for sampler, group in groups.items()
+        )
+        first = list(islice(schedulers, 1))
 
         def finish() -> list[Completion | None]:
             completions: dict[int, Completion | None] = {}
-            for group, job in zip(groups.values(), chain(first, jobs), strict=True):
-                completions |= zip(group, job.finish(), strict=True)
+            for group, scheduler in zip(groups.values(), chain(first, schedulers), strict=True):
+                completions |= zip(group, scheduler.finish(), strict=True)
             first.clear()  # or it would keep this candidate's weights in memory beside the next one's
             return [completions[index] for index in range(len(requests))]
 
@@ -48,7 +52,7 @@ class TextGenerator:
             self._cache_bytes, self._pool = size, None
 
     def release(self) -> None:
-        """Frees the KV cache, the decoding step's tables and its graphs."""
+        """Frees the KV cache, the decode runner's buffers and the CUDA graphs."""
         self._pool = None
         self._drop_decode_runner()
 
@@ -57,13 +61,13 @@ class TextGenerator:
         if self._graphs:
             self._graphs.clear()
 
-    def _job(self, model: LazyModel, requests: list[GenerateRequest], sampler: Sampler) -> Scheduler:
+    def _scheduler(self, model: LazyModel, requests: list[GenerateRequest], sampler: Sampler) -> Scheduler:
         plan, layerwise = self._weights.weight_cache.plan, self._weights.layerwise
         length = max(len(request.prompt) + request.max_tokens for request in requests)
-        # Whatever the plan says, the longest answer must fit, on however long a path.
+        # Whatever the plan says, the KV cache must hold the longest sequence, however many layers the model has.
         least = (length + 1) * len(model.layers) * 2 * math.prod(layerwise.key_shape)
         if self._pool is None or len(self._pool) < least:
-            self._pool = None  # first, so that the old and the new one need not fit together
+            self._pool = None  # freed first, so that the old and the new pool need not fit together
             size = max(least, self._cache_bytes // plan.dtype.itemsize)
             self._pool = torch.empty(size, dtype=plan.dtype, device=plan.device)
         if self._decode_runner is None or self._decode_runner.length <= length:

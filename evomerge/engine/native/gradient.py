@@ -1,4 +1,4 @@
-"""The gradient of a function of log-likelihoods, with respect to a merge's weights and hop scales.
+"""Computes the gradient of a function of log-likelihoods with respect to merge weights and hop scales.
 
 Each tensor's gradient is reduced to a few numbers and freed before the next layer's is computed.
 """
@@ -24,21 +24,21 @@ from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, M
 
 
 class _Leaves:
-    """The tensors of one part of the model; the candidate's own blends take a gradient."""
+    """Holds the tensors of one part of the model, with those merged for this candidate as autograd leaves."""
 
     def __init__(self, weights: OnDemandWeights, depth: int | None, lazy_tensors: LazyTensors) -> None:
         self.depth, self._layerwise = depth, weights.layerwise
         self.fetch: Callable[[LazyTensor], Tensor] = {lazy: weights.fetch(lazy) for _, lazy in lazy_tensors}.__getitem__
-        self.blends = {
+        self.merged = {
             role: t for role, t in lazy_tensors if isinstance(t, MergedTensor) and weights.weight_cache.is_computed(t)
         }
-        self.tensors = {role: self.fetch(lazy).requires_grad_() for role, lazy in self.blends.items()}
+        self.tensors = {role: self.fetch(lazy).requires_grad_() for role, lazy in self.merged.items()}
         self._converted_for: int | None = None
 
     def bind(self, layer: LazyLayer) -> BoundLayer:
         bound = self._layerwise.bind_layer(layer, self.fetch)._replace(scale=1.0)
-        if self.blends and self._layerwise.converts(layer):
-            # transformers' conversions pass no gradient on, so it is taken of their results and converted back.
+        if self.merged and self._layerwise.converts(layer):
+            # transformers' conversions are not differentiable, so take their results' gradient and convert it back.
             self.tensors = {name: tensor.detach().requires_grad_() for name, tensor in bound.parameters.items()}
             self._converted_for, bound = bound.module, bound._replace(parameters=self.tensors)
         return bound
@@ -47,7 +47,7 @@ class _Leaves:
         found = {name: grad for name, grad in zip(self.tensors, grads, strict=True) if grad is not None}
         if self._converted_for is not None:
             found = self._layerwise.unbind(self._converted_for, found)
-        return {role: grad for role, grad in found.items() if role in self.blends}
+        return {role: grad for role, grad in found.items() if role in self.merged}
 
 
 class _Recorded(NamedTuple):
@@ -58,6 +58,8 @@ class _Recorded(NamedTuple):
 
 
 class GradientRunner:
+    """Backpropagates through a model one layer at a time, down to its merge weights and hop scales."""
+
     def __init__(self, weights: OnDemandWeights, compiled: bool) -> None:
         self._weights = weights
         self._reduce = kernels.Kernel(kernels.weight_gradient, compiled)
@@ -65,7 +67,10 @@ class GradientRunner:
     def __call__(
         self, model: LazyModel, requests: Sequence[LoglikelihoodRequest], objective: GradientObjective, spare_bytes: int
     ) -> Gradient:
-        """Layers are run a second time on the way back, unless `spare_bytes` can hold the whole forward pass."""
+        """Returns the objective's value and gradient.
+
+        Each layer is recomputed during the backward pass, unless `spare_bytes` can hold the whole forward pass.
+        """
         layerwise, plan = self._weights.layerwise, self._weights.weight_cache.plan
         order = sort_requests(requests)
         scoring = ScoringPass([requests[i] for i in order], 1 << 30, plan.logit_rows, plan.device)
@@ -81,12 +86,12 @@ class GradientRunner:
             )
             return _Recorded(leaves, hidden, scale, output)
 
-        def back(leaves: _Leaves, output: Tensor, grad: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-            with _repeatable():
+        def backward(leaves: _Leaves, output: Tensor, grad: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+            with _deterministic():
                 grads = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], grad, allow_unused=True)
             by_role = leaves.by_role(grads[len(inputs) :])
             with torch.no_grad():
-                jobs = [(leaves.blends[role], tensor_grad.contiguous()) for role, tensor_grad in by_role.items()]
+                jobs = [(leaves.merged[role], tensor_grad.contiguous()) for role, tensor_grad in by_role.items()]
                 for role, parts in zip(by_role, self._weights.weight_cache.run(self._reduce, jobs), strict=True):
                     key = TensorKey(leaves.depth, role)
                     found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
@@ -114,25 +119,25 @@ class GradientRunner:
             sums[order] = scoring.sum_by_request(log_probabilities)
             value, grads = objective(sums)
             grad = upload(grads[order][scoring.owners].astype(np.float32), plan.device)
-            (grad,) = back(ends, log_probabilities, grad, hidden)
+            (grad,) = backward(ends, log_probabilities, grad, hidden)
 
             scales = []
             for depth, layer in reversed(list(enumerate(model.layers))):
                 with self._weights.together():
                     step = tape.pop()
                     recorded = step if isinstance(step, _Recorded) else record(depth, layer, step)
-                    grad, scale_grad = back(recorded.leaves, recorded.output, grad, recorded.input, recorded.scale)
+                    grad, scale_grad = backward(recorded.leaves, recorded.output, grad, recorded.input, recorded.scale)
                 scales.append(scale_grad)
             if entered.requires_grad:
-                back(ends, entered, grad)
+                backward(ends, entered, grad)
 
         by_tensor = {key: grads.cpu().double().numpy() for key, grads in found.items()}
         return Gradient(value, by_tensor, torch.stack(scales[::-1]).cpu().double().numpy())
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
-    """A GPU otherwise adds up the gradients of shared rows in any order."""
+def _deterministic() -> Iterator[None]:
+    """Enables deterministic algorithms, because a GPU otherwise sums the gradients of shared rows in any order."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(torch.cuda.is_initialized(), warn_only=True)
     try:

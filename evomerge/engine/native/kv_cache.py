@@ -1,4 +1,4 @@
-"""The key-value cache: a row for each token in flight, shared by the sequences that begin alike."""
+"""Implements the KV cache, which has one row per token and shares rows between sequences with a common prefix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,31 +10,38 @@ from evomerge.merge.devices import upload
 
 
 class KVCache:
-    """Row 0 belongs to no sequence: it is where padding reads and writes."""
+    """Holds every layer's keys and values in reference-counted rows. Row 0 is reserved for padding."""
 
     def __init__(self, pool: Tensor, layers: int, key_shape: tuple[int, int]) -> None:
         row = 2 * layers * key_shape[0] * key_shape[1]
         rows = len(pool) // row
         self.memory = pool[: rows * row].view(layers, 2, rows, *key_shape)
         self.memory[:, :, :1] = 0
-        self._users = np.zeros(rows, np.int32)
-        self._users[:1] = 1
+        self._ref_counts = np.zeros(rows, np.int32)
+        self._ref_counts[:1] = 1
 
     @property
     def free(self) -> int:
-        return len(self._users) - int(np.count_nonzero(self._users))
+        """Returns the number of rows that no sequence uses."""
+        return len(self._ref_counts) - int(np.count_nonzero(self._ref_counts))
 
     def unused_rows(self, count: int) -> np.ndarray:
-        return np.flatnonzero(self._users == 0)[:count]
+        """Returns up to `count` free rows, without reserving them."""
+        return np.flatnonzero(self._ref_counts == 0)[:count]
 
     def hold(self, rows: np.ndarray) -> None:
-        self._users[rows] += 1
+        """Adds a reference to each of the rows."""
+        self._ref_counts[rows] += 1
 
     def release(self, rows: np.ndarray) -> None:
-        self._users[rows] -= 1
+        """Removes a reference from each of the rows. A row with no references is free."""
+        self._ref_counts[rows] -= 1
 
     def filling(self, known: np.ndarray, new: np.ndarray) -> "_Filling":
-        """For `run_tree`: lends a tree the `known` rows as its first nodes, and keeps its others in `new`."""
+        """Returns the `around_layer` hook that connects `prefill` to this KV cache.
+
+        The hook loads the `known` rows as the tree's first nodes, and stores the other nodes in the `new` rows.
+        """
         return _Filling(self.memory, upload(known, self.memory.device), upload(new, self.memory.device))
 
 

@@ -1,4 +1,4 @@
-"""A stock model with no weights of its own, cut in three so that we choose which layers run, and with what."""
+"""Splits a transformers model into embedding, layers and head, so that the caller picks the layers and weights."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,16 +21,20 @@ from evomerge.merge.lazy import LazyLayer, LazyTensor, LazyTensors
 
 Fetch = Callable[[LazyTensor], Tensor]
 Parameters = dict[str, Tensor]
-LayerArguments = list[tuple[tuple[Any, ...], dict[str, Any]]]  # what the stock model passes to each layer
+LayerArguments = list[tuple[tuple[Any, ...], dict[str, Any]]]  # what transformers passes to each layer
 
 
 class BoundLayer(NamedTuple):
+    """Holds the index of the module that runs a layer, the layer's weights, and the factor on its input."""
+
     module: int
     parameters: Parameters
     scale: float | Tensor
 
 
 class LayerwiseModel:
+    """Wraps a transformers model without weights, and runs its embedding, layers and head with given weights."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -43,7 +47,7 @@ class LayerwiseModel:
         with init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(hf_config(config), dtype=dtype, attn_implementation=IMPLEMENTATION)
         model.tie_weights()
-        model.config.pad_token_id = None  # or GPT-2 looks for padding to warn of, which waits for the GPU
+        model.config.pad_token_id = None  # or GPT-2 looks for padding to warn of, which synchronizes with the GPU
         for module in model.eval().modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -56,24 +60,27 @@ class LayerwiseModel:
         self._traits = [layer_traits(config, index) for index in range(len(layers))]
         call = Compiled(_call_compiled, options={"deterministic": True}) if compiled else None
         self._layers = [_Runner(layer, call) for layer in layers]
-        self._gap = _Gap(len(layers))
-        model.set_submodule(self._stack, nn.ModuleList([self._gap] * len(layers)))
+        self._stub = _LayerStub(len(layers))
+        model.set_submodule(self._stack, nn.ModuleList([self._stub] * len(layers)))
 
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._embedding = names[model.get_input_embeddings().weight]
         self._head = names[model.get_output_embeddings().weight]
 
     def converts(self, layer: LazyLayer) -> bool:
-        """Whether binding this layer copies tensors into another form."""
+        """Returns whether binding this layer copies its tensors into another layout, as stacking experts does."""
         return any(self._names.target(self._naming.name(TensorKey(0, role)))[1] for role, _ in layer.lazy_tensors)
 
     def bind_entry(self, ends: LazyTensors, fetch: Fetch) -> Parameters:
+        """Returns the parameters for `enter`: all those outside the layers, except an untied LM head."""
         return self._bind_ends(ends, fetch, unused=self._head)
 
     def bind_exit(self, ends: LazyTensors, fetch: Fetch) -> Parameters:
+        """Returns the parameters for `leave`: all those outside the layers, except untied input embeddings."""
         return self._bind_ends(ends, fetch, unused=self._embedding)
 
     def bind_layer(self, layer: LazyLayer, fetch: Fetch) -> BoundLayer:
+        """Fetches a layer's weights, and returns them paired with a module of the same kind of layer."""
         module = layer.origin
         if module >= len(self._traits) or self._traits[module] != layer.traits:
             if layer.traits not in self._traits:
@@ -85,22 +92,26 @@ class LayerwiseModel:
         return BoundLayer(module, parameters, layer.scale)
 
     def unbind(self, module: int, parameters: Parameters) -> dict[str, Tensor]:
-        """Tensors in the form of a layer's converted parameters, by the roles that they are stored under."""
+        """Converts tensors shaped like a layer's parameters back to the checkpoint's layout, keyed by role.
+
+        A role is a tensor's name within its layer.
+        """
         named = {f"{self._stack}.{module}{name.removeprefix('layer')}": t for name, t in parameters.items()}
         return {self._naming.key(name).role: tensor for name, tensor in self._names.revert(named).items()}
 
     def enter(self, entry: Parameters, tokens: Tensor, positions: Tensor) -> tuple[Tensor, LayerArguments]:
-        """The hidden states before the first layer, [1, tokens, width], and what else each layer takes."""
-        self._gap.calls, self._gap.output = [], None
-        with suppress(_Entered):
+        """Returns the hidden states before the first layer, [1, tokens, width], and each layer's other arguments."""
+        self._stub.calls, self._stub.output = [], None
+        with suppress(_StopForward):
             inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
             functional_call(self._model, entry, kwargs=inputs)
-        calls, self._gap.calls = self._gap.calls, []
+        calls, self._stub.calls = self._stub.calls, []
         return calls[0][0][0], [(args[1:], kwargs) for args, kwargs in calls]
 
     def run_layer(
         self, layer: BoundLayer, hidden: Tensor, calls: LayerArguments, attention: AttentionContext
     ) -> Tensor:
+        """Multiplies the hidden states by the layer's scale, runs the layer on them, and returns its output."""
         if isinstance(layer.scale, Tensor) or layer.scale != 1:
             hidden = hidden * layer.scale
         token = current_attention.set(attention._replace(may_use_kernel=self._may_use_kernel))
@@ -111,12 +122,12 @@ class LayerwiseModel:
             current_attention.reset(token)
 
     def leave(self, exit_: Parameters, hidden: Tensor) -> Tensor:
-        """The logits of any rows of the last layer's output: [rows, width] to [rows, vocabulary]."""
-        self._gap.output = hidden[None]
+        """Returns the logits for any rows of the last layer's output, from [rows, width] to [rows, vocabulary]."""
+        self._stub.output = hidden[None]
         positions = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
         inputs = {"inputs_embeds": hidden[None], "position_ids": positions, "use_cache": False}
         logits = functional_call(self._model, exit_, kwargs=inputs).logits[0]
-        self._gap.output = None
+        self._stub.output = None
         return logits
 
     def _bind_ends(self, ends: LazyTensors, fetch: Fetch, unused: str) -> Parameters:
@@ -126,12 +137,12 @@ class LayerwiseModel:
         return {name: fetch(lazy) for name, lazy in lazy_tensors.items()}
 
 
-class _Entered(Exception):
-    pass
+class _StopForward(Exception):
+    """Ends the model's forward pass once the arguments of every layer are recorded."""
 
 
-class _Gap(nn.Module):
-    """Stands where the layers were. It records their arguments, or hands on the hidden states that we computed."""
+class _LayerStub(nn.Module):
+    """Replaces the model's layers. It records their arguments, or returns hidden states computed elsewhere."""
 
     def __init__(self, depth: int) -> None:
         super().__init__()
@@ -144,7 +155,7 @@ class _Gap(nn.Module):
             return self.output
         self.calls.append((args, kwargs))
         if len(self.calls) == self.depth:
-            raise _Entered
+            raise _StopForward
         return args[0]
 
 

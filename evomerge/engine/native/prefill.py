@@ -1,4 +1,4 @@
-"""Taking a prefix tree through models, a layer at a time."""
+"""Runs the prefill of a prefix tree through one or more models, a layer at a time."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,9 +17,10 @@ AroundLayer = Callable[[int, Tensor], AbstractContextManager[None]]
 def prefill(
     weights: OnDemandWeights, models: Sequence[LazyModel], chunks: list[Chunk], around_layer: AroundLayer | None = None
 ) -> list[list[Tensor]]:
-    """Each model's last hidden states, by chunk. Models that begin alike share that work.
+    """Returns each model's last hidden states, by chunk. Leading layers that models have in common are run once.
 
-    `around_layer` is given each layer's depth and the memory that its keys and values are written to.
+    `around_layer` returns a context manager to run each layer in, given the layer's depth and the memory that its keys
+    and values are written to.
     """
     layerwise = weights.layerwise
     memory = torch.empty(2, chunks[-1].nodes.stop, *layerwise.key_shape, dtype=layerwise.dtype, device=layerwise.device)
@@ -35,12 +36,12 @@ def prefill(
     del entered, entry, first
 
     for depth in range(max(len(model.layers) for model in models)):
-        alike: dict[tuple, list[int]] = {}
+        groups: dict[tuple, list[int]] = {}
         for index, model in enumerate(models):
             if depth < len(model.layers):
-                alike.setdefault((id(states[index]), model.layers[depth]), []).append(index)
+                groups.setdefault((id(states[index]), model.layers[depth]), []).append(index)
         with weights.together():
-            for (_, layer), members in alike.items():
+            for (_, layer), members in groups.items():
                 bound = weights.layer(layer)
                 with around_layer(depth, memory) if around_layer else nullcontext():
                     after = [

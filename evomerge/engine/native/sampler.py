@@ -1,4 +1,4 @@
-"""From logits to the next token, as transformers' `generate` would choose it."""
+"""Samples the next token from logits, as transformers' `generate` would."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ WITHOUT_EFFECT = {
 
 
 class Sampler(NamedTuple):
-    """The defaults are those of `generate`."""
+    """Holds sampling parameters, with the defaults of transformers' `generate`, and chooses tokens with them."""
 
     do_sample: bool = False
     temperature: float = 1.0
@@ -33,11 +33,15 @@ class Sampler(NamedTuple):
 
     @classmethod
     def of(cls, generation_config: dict[str, Any], options: GenerationOptions) -> "Sampler":
+        """Returns the sampler for a model's generation config, overridden by a request's options."""
         settings = generation_config | dict(options)
         return cls(**{key: settings[key] for key in cls._fields if settings.get(key) is not None})
 
     def choose(self, logits: Tensor, history: Tensor, slots: Tensor, positions: Tensor, uniform: Tensor) -> Tensor:
-        """Each sequence brings its own random number, so its sample does not depend on the batch."""
+        """Returns each sequence's next token.
+
+        Each sequence has its own random number in `uniform`, so its sample does not depend on the rest of the batch.
+        """
         if self.repetition_penalty != 1:
             tokens = history[slots]
             so_far = torch.arange(tokens.shape[1], device=tokens.device) <= positions[:, None]
@@ -55,7 +59,7 @@ class Sampler(NamedTuple):
 
 
 def unsupported_options(generation_config: dict[str, Any], options: GenerationOptions) -> list[str]:
-    """Those that only `generate` itself can honour, such as beams."""
+    """Returns the names of the options that only transformers' `generate` supports, such as beam search."""
     settings = generation_config | dict(options)
     others = settings.keys() - set(Sampler._fields) - WITHOUT_EFFECT
     return sorted(key for key in others if settings[key] and (key, settings[key]) != ("num_beams", 1))

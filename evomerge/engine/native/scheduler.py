@@ -1,4 +1,8 @@
-"""Continuous batching: finished sequences make room for waiting ones, and a full cache sends the newest back."""
+"""Schedules generation with continuous batching.
+
+Finished sequences make room for waiting ones. When the KV cache is full, the newest sequence is preempted, and is
+prefilled again later.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -17,41 +21,41 @@ from evomerge.engine.requests import Completion, GenerateRequest, Tokens
 from evomerge.engine.stop_checker import StopChecker
 from evomerge.merge.lazy import LazyModel
 
-# Steps between two looks at the tokens. Each look leaves a GPU idle, and each step after an answer's end is wasted.
+# The most decode steps between stop checks. A check leaves a GPU idle, but steps past a sequence's end are wasted.
 _LONGEST_BURST = {"cpu": 1, "cuda": 16}
-_HEADROOM = 64  # rows that each sequence must be able to grow by before another is let in
+_HEADROOM = 64  # KV cache rows that each sequence must be able to grow by before another is admitted
 
 
 @dataclass(eq=False)
 class _Sequence:
     request: GenerateRequest
-    answer: list[int] = field(default_factory=list)
-    sound: bool = True
+    output: list[int] = field(default_factory=list)
+    is_finite: bool = True
     slot: int = 0
-    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # of all its tokens but the last
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # KV cache rows; the last token has none
 
     @property
     def cached(self) -> Tokens:
-        return (*self.request.prompt, *self.answer)[:-1]
+        return (*self.request.prompt, *self.output)[:-1]
 
     @property
     def remaining(self) -> int:
-        return self.request.max_tokens - len(self.answer)
+        return self.request.max_tokens - len(self.output)
 
     @property
     def headroom(self) -> int:
-        return min(self.remaining, max(_HEADROOM, len(self.answer) // 4))
+        return min(self.remaining, max(_HEADROOM, len(self.output) // 4))
 
     def random_numbers(self, sampler: Sampler) -> np.ndarray:
-        """By position, so that they are the same after the sequence has been sent back."""
-        count = (len(self.request.prompt) + self.request.max_tokens) * sampler.do_sample
+        """Returns a random number for each position, so that sampling is the same after a preemption."""
+        count = len(self.request.prompt) + self.request.max_tokens if sampler.do_sample else 0
         return np.random.default_rng(self.request.seed).random(count, np.float32)
 
 
 class Scheduler:
-    """Answers requests that share one way of choosing tokens. Creating it queues the first prompts on the device.
+    """Runs prefill and decode for requests that share one sampler. Creating it queues the first prefill.
 
-    The cache must be able to hold any one request with its longest answer.
+    The KV cache must be able to hold any single request at its maximum length.
     """
 
     def __init__(
@@ -77,62 +81,66 @@ class Scheduler:
         self._admit()
 
     def finish(self) -> list[Completion | None]:
+        """Runs all requests to their end, and returns their completions, with None where the model gave NaN."""
         while self._running:
             self._decode()
             self._admit()
         self._decode_runner.let_go()
         return [
-            self._stop_checker.completion(each.request, each.answer) if each.sound else None for each in self._sequences
+            self._stop_checker.completion(each.request, each.output) if each.is_finite else None
+            for each in self._sequences
         ]
 
     def _admit(self) -> None:
-        # A few at a time would spend a pass over the weights on very few tokens.
+        # Admitting only a few sequences would spend a whole forward pass on very few tokens.
         least = min(len(self._waiting), max(1, len(self._running) // 8))
-        while self._waiting and len(wave := self._next_wave()) >= min(least, len(self._waiting)):
-            self._prefill(wave)
+        while self._waiting and len(batch := self._next_prefill_batch()) >= min(least, len(self._waiting)):
+            self._prefill(batch)
             least = 1
 
-    def _next_wave(self) -> list[_Sequence]:
+    def _next_prefill_batch(self) -> list[_Sequence]:
         room = self._cache.free - sum(sequence.headroom for sequence in self._running)
-        wave: list[_Sequence] = []
+        batch: list[_Sequence] = []
         before, tokens = None, 0
         for sequence in self._waiting:
-            if len(wave) + len(self._running) == self._decode_runner.slots:
+            if len(batch) + len(self._running) == self._decode_runner.slots:
                 break
             cached = sequence.cached
-            new = len(cached) - (len(self._borrowed(cached)) if before is None else shared_length(before, cached))
+            new = len(cached) - (
+                len(self._cached_prefix_rows(cached)) if before is None else shared_length(before, cached)
+            )
             before, tokens, room = cached, tokens + new, room - new - sequence.headroom
-            if room < 0 or (wave and (tokens > self._plan.pass_tokens or cached < wave[-1].cached)):
+            if room < 0 or (batch and (tokens > self._plan.pass_tokens or cached < batch[-1].cached)):
                 break
-            wave.append(sequence)
-        return wave
+            batch.append(sequence)
+        return batch
 
-    def _borrowed(self, tokens: Tokens) -> np.ndarray:
-        """The rows of the longest prefix that one of the latest prompts has in the cache."""
+    def _cached_prefix_rows(self, tokens: Tokens) -> np.ndarray:
+        """Returns the KV cache rows of the longest prefix that `tokens` shares with a recently admitted prompt."""
         shared = (other.rows[: shared_length(tokens, other.request.prompt[:-1])] for other in self._running[-4:])
         return max(shared, key=len, default=np.zeros(0, np.int64))
 
-    def _prefill(self, wave: list[_Sequence]) -> None:
-        known = self._borrowed(wave[0].cached)
-        tree = PrefixTree([sequence.cached for sequence in wave], known=len(known))
+    def _prefill(self, batch: list[_Sequence]) -> None:
+        known = self._cached_prefix_rows(batch[0].cached)
+        tree = PrefixTree([sequence.cached for sequence in batch], known=len(known))
         new = self._cache.unused_rows(tree.size - len(known))
         rows = np.concatenate([known, new])
         slots = sorted(set(range(self._decode_runner.slots)) - {sequence.slot for sequence in self._running})
-        for sequence, path, slot in zip(wave, tree.paths, slots, strict=False):
+        for sequence, path, slot in zip(batch, tree.paths, slots, strict=False):
             sequence.rows, sequence.slot = rows[path], slot
             self._cache.hold(sequence.rows)
             self._running.append(self._waiting.popleft())
         self._decode_runner.place(
-            slots[: len(wave)],
-            [[*sequence.request.prompt, *sequence.answer] for sequence in wave],
-            [sequence.rows for sequence in wave],
-            [sequence.random_numbers(self._sampler) for sequence in wave],
+            slots[: len(batch)],
+            [[*sequence.request.prompt, *sequence.output] for sequence in batch],
+            [sequence.rows for sequence in batch],
+            [sequence.random_numbers(self._sampler) for sequence in batch],
         )
         if chunks := tree.chunks(self._plan.chunk_tokens, self._plan.device):
             prefill(self._weights, [self._model], chunks, self._cache.filling(known, new))
 
     def _decode(self) -> None:
-        done = max(len(sequence.answer) for sequence in self._running)
+        done = max(len(sequence.output) for sequence in self._running)
         steps = min(_LONGEST_BURST[self._plan.device.type], 2 + done // 4, *(s.remaining for s in self._running))
         while self._cache.free < steps * len(self._running):
             self._waiting.appendleft(self._evict(self._running[-1]))
@@ -140,13 +148,13 @@ class Scheduler:
         rows = self._cache.unused_rows(steps * len(batch)).reshape(len(batch), steps)
         self._cache.hold(rows)
         slots, positions = np.array([(sequence.slot, len(sequence.rows)) for sequence in batch]).T.copy()
-        tokens, sound = self._decode_runner.advance(slots, positions, rows)
-        for sequence, new_rows, new_tokens, is_sound in zip(batch, rows, tokens.tolist(), sound, strict=True):
-            sequence.rows, sequence.sound = np.concatenate([sequence.rows, new_rows]), is_sound
-            sequence.answer += new_tokens
-            length = self._stop_checker.length_if_over(sequence.request, sequence.answer, len(sequence.answer) - steps)
-            if length is not None or not is_sound:
-                self._evict(sequence).answer = sequence.answer[:length]
+        tokens, finite = self._decode_runner.advance(slots, positions, rows)
+        for sequence, new_rows, new_tokens, is_finite in zip(batch, rows, tokens.tolist(), finite, strict=True):
+            sequence.rows, sequence.is_finite = np.concatenate([sequence.rows, new_rows]), is_finite
+            sequence.output += new_tokens
+            length = self._stop_checker.length_if_over(sequence.request, sequence.output, len(sequence.output) - steps)
+            if length is not None or not is_finite:
+                self._evict(sequence).output = sequence.output[:length]
 
     def _evict(self, sequence: _Sequence) -> _Sequence:
         self._running.remove(sequence)

@@ -1,4 +1,4 @@
-"""Log-likelihoods, with logits computed only where they are read."""
+"""Computes log-likelihoods, with logits only at the positions that are scored."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from evomerge.merge.lazy import LazyModel
 
 
 class LogitLookup(NamedTuple):
-    """Nodes whose logits are computed together, and the tokens to look up in them."""
+    """Holds tree nodes whose logits are computed together, and the row and token id of each scored token."""
 
     nodes: Tensor
     rows: Tensor
@@ -26,19 +26,19 @@ class LogitLookup(NamedTuple):
 
 
 class ScoringPass:
-    """Requests that share one tree, packed once for any number of candidates."""
+    """Holds requests packed into one prefix tree, which any number of candidates can then be scored on."""
 
     def __init__(
         self, requests: Sequence[LoglikelihoodRequest], chunk_tokens: int, logit_rows: int, device: torch.device
     ) -> None:
-        """`requests` are sorted by all their tokens but the last."""
+        """Takes requests that are sorted by all their tokens but the last."""
         tree = PrefixTree([request.tokens[:-1] for request in requests])
         self.size, self.chunks = tree.padded_size, tree.chunks(chunk_tokens, device)
         nodes = np.concatenate([path[-request.scored :] for path, request in zip(tree.paths, requests, strict=True)])
         targets = np.concatenate([request.tokens[-request.scored :] for request in requests])
         owners = np.repeat(np.arange(len(requests)), [request.scored for request in requests])
         order = np.argsort(nodes, kind="stable")
-        self.owners, targets = owners[order], targets[order]  # the request of each token read
+        self.owners, targets = owners[order], targets[order]  # the request of each scored token
         distinct, rows = np.unique(nodes[order], return_inverse=True)
         self.lookups = []
         for first in range(0, len(distinct), logit_rows):
@@ -50,30 +50,34 @@ class ScoringPass:
             self.lookups.append(LogitLookup(*(upload(a, device) for a in (part, rows[taken] - first, targets[taken]))))
 
     def sum_by_request(self, values: Tensor) -> np.ndarray:
+        """Returns each request's sum of `values`, which has one entry per scored token."""
         return np.bincount(self.owners, values.detach().cpu().double().numpy())
 
 
 def gather_logprobs(layerwise: LayerwiseModel, exit_: Parameters, hidden: Tensor, lookup: LogitLookup) -> Tensor:
-    """For each token read: its log-probability, and 1 if another token is more likely."""
+    """Returns [2, scored tokens]: each token's log-probability, and 1 where it is not the greedy token."""
     logits = layerwise.leave(exit_, hidden[0].index_select(0, lookup.nodes))
-    # As floats, a CPU finds the maximum several times quicker; of equal logits, the first is the greedy one.
+    # A CPU finds the maximum several times faster in float32. Among equal logits, the first is the greedy token.
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     chosen = log_probabilities.view(-1).index_select(0, lookup.rows * logits.shape[1] + lookup.targets)
     return torch.stack([chosen, first_maximum(log_probabilities.detach())[lookup.rows] != lookup.targets])
 
 
 def first_maximum(scores: Tensor) -> Tensor:
+    """Returns the argmax over the last dimension, taking the first index in a tie."""
     return scores.argmax(-1) if scores.is_cuda else torch.from_numpy(scores.float().numpy().argmax(-1))
 
 
 def sort_requests(requests: Sequence[LoglikelihoodRequest]) -> list[int]:
-    """The indices of the requests that score any token, in the order that a pass takes them."""
+    """Returns the indices of the requests that score any token, in the order that `ScoringPass` needs."""
     return sorted((i for i, request in enumerate(requests) if request.scored), key=lambda i: requests[i].tokens[:-1])
 
 
 class Scorer:
+    """Packs shards of log-likelihood requests into prefix trees once, and scores models on them."""
+
     def __init__(self, pieces: Sequence[Sequence[LoglikelihoodRequest]], plan: MemoryPlan) -> None:
-        """No pass holds requests of two pieces. Answers come in the order of the pieces."""
+        """Packs each shard in `pieces` separately, so that no scoring pass holds requests of two shards."""
         self._count, self._passes = 0, list[tuple[np.ndarray, ScoringPass]]()
         for requests in pieces:
             order = sort_requests(requests)
@@ -86,10 +90,11 @@ class Scorer:
         self.largest_pass = max((scoring.size for _, scoring in self._passes), default=0)
 
     def launch(self, weights: OnDemandWeights, models: Sequence[LazyModel]) -> list[list[Download]]:
-        """Queues the work on the device, and returns what `collect` needs, by pass and model."""
+        """Queues the scoring on the device, and returns the pending results for `collect`, by pass and model."""
         return [list(map(Download, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
 
     def collect(self, launched: list[list[Download]], model: int) -> tuple[np.ndarray, np.ndarray]:
+        """Waits for the model at this index, and returns its log-likelihoods and greedy flags in request order."""
         sums, misses = np.zeros(self._count), np.zeros(self._count)
         for (indices, scoring), results in zip(self._passes, launched, strict=True):
             sums[indices], misses[indices] = map(scoring.sum_by_request, results[model].result())

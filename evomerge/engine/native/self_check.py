@@ -1,4 +1,4 @@
-"""The start-up check: does the fast path give the stock forward's answers for this architecture?"""
+"""Checks at start-up that the native backend reproduces transformers' outputs for this architecture."""
 
 import gc
 from contextlib import suppress
@@ -28,7 +28,10 @@ _WINDOW, _LENGTH, _STEPS = 5, 12, 6
 def compare_with_transformers(
     sources: Sources, plan: MemoryPlan, stop_checker: StopChecker, use_graphs: bool = True
 ) -> str | None:
-    """Compares the two in float32, and says how they differ. What does not fit the GPU is compared on the CPU."""
+    """Returns how the native backend differs from transformers on a short model in float32, or None if they agree.
+
+    The comparison runs on the CPU if it does not fit the GPU.
+    """
     model = layers_of_each_kind(sources)
     plan = replace(plan, live=model.size * torch.float32.itemsize)
     if plan.device.type == "cuda" and 2 * plan.live + plan.working <= plan.total:  # transformers may copy it to load it
@@ -59,20 +62,21 @@ def _compare(
         replace(plan, dtype=torch.float32, resident=0, sources=0, host=0, cache=0, sequences=2), sources.dtype
     )
     naming = sources.template.naming
-    # Branching sequences, longer than the window: any mixing between neighbours in the pack shows.
+    # The sequences branch and exceed the sliding window, so that any leak between packed sequences shows.
     rng = np.random.default_rng(0)
     stem, *branches = rng.integers(min(sources.config.get("vocab_size", 256), 256), size=(4, _LENGTH)).tolist()
     requests = [LoglikelihoodRequest((*stem[:3], *branch[:end]), 1) for branch in branches for end in range(1, _LENGTH)]
     tensors = {naming.name(key): weight_cache.tensor(lazy) for key, lazy in model.items()}
-    # Long enough for a GPU to capture its decoding step, and to replay it.
-    prompts = [GenerateRequest((*stem[:3], *branches[0][:2]), _STEPS, (), (("do_sample", False),))] * bool(plan.cache)
+    # Enough steps for a GPU to capture the decode step as a CUDA graph and replay it.
+    prompt = GenerateRequest((*stem[:3], *branches[0][:2]), _STEPS, (), (("do_sample", False),))
+    prompts = [prompt] if plan.cache else []
     stop_checker = StopChecker(stop_checker.tokenizer, {})
     try:
         reference = hf_backend.load_hf_model(config, tensors, torch.float32, device_map=plan.device)
         expected, _ = hf_backend.score(reference, requests, 1024)
         expected_texts = hf_backend.generate(reference, prompts, stop_checker, 1024)
         del tensors, reference
-        # The Triton kernel has a trial of its own, in the dtype that it will run in.
+        # The Triton kernel is checked separately, in the dtype that it will run in.
         weights = LiveWeights(
             LayerwiseModel(config, naming, plan.device, torch.float32, may_use_kernel=False), weight_cache
         )
