@@ -1,1 +1,1 @@
-"""Reading sources and writing checkpoints."""
+"""Reads source checkpoints and LoRA adapters, and writes the merged ones."""

@@ -1,4 +1,4 @@
-"""Bringing the sources into the result's form: one vocabulary, one kind of head, and what `output` asks for."""
+"""Aligns the sources to one vocabulary and to either tied or untied heads, and applies the `output` settings."""
 
 from typing import Any
 
@@ -13,31 +13,34 @@ from evomerge.checkpoint.vocabulary import Vocabularies
 from evomerge.errors import InputError, suggestion
 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_SHAPES_THE_WEIGHTS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings")
+_STRUCTURAL_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings")
 
 
 def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[str, Source]:
-    """The source that `output.like` names comes back with the result's config and companion files."""
+    """Returns the sources in a form in which they can be merged tensor by tensor.
+
+    The source that `output.like` names comes back with the result's config and auxiliary files.
+    """
     like = str(output.like)
-    speaker = like if output.tokenizer in (None, UNION) else str(output.tokenizer)
-    sources = _with_like_heads(sources)
-    template, vocabularies = _speaking_as(sources[like], sources[speaker]), Vocabularies(sources)
+    tokenizer_source = like if output.tokenizer in (None, UNION) else str(output.tokenizer)
+    sources = _untie_heads(sources)
+    template, vocabularies = _with_tokenizer_of(sources[like], sources[tokenizer_source]), Vocabularies(sources)
     if output.tokenizer == UNION or output.tokens:
         others = list(sources.values()) if output.tokenizer == UNION else []
         template = template._replace(
-            aux_files=extend_tokenizer(sources[speaker], template.aux_files, others, output.tokens)
+            aux_files=extend_tokenizer(sources[tokenizer_source], template.aux_files, others, output.tokens)
         )
     if vocabularies.differ or output.tokens or output.pad_to_multiple_of:
         template = _with_image_tokens(template, sources[like])
-        sources = vocabularies.matched(template, speaker, output, base)
+        sources = vocabularies.matched(template, tokenizer_source, output, base)
         config = template.config | {"vocab_size": sources[like].config["vocab_size"]}
         template = template._replace(config=config, tensors=sources[like].tensors)
     check_shapes(sources)
-    return sources | {like: _overridden(_chatting(template, sources, output), output)}
+    return sources | {like: _with_overrides(_with_chat_template(template, sources, output), output)}
 
 
-def _with_like_heads(sources: dict[str, Source]) -> dict[str, Source]:
-    """If any source has a head of its own, a tied one gets its embedding as its head."""
+def _untie_heads(sources: dict[str, Source]) -> dict[str, Source]:
+    """If any source has an untied head, gives each tied source its embedding as a separate head."""
     heads = (key for source in sources.values() for key in source.by_token if key.role.endswith("weight"))
     head: TensorKey | None = next(filter(is_head, heads), None)
 
@@ -50,15 +53,17 @@ def _with_like_heads(sources: dict[str, Source]) -> dict[str, Source]:
     return {name: untied(source) for name, source in sources.items()}
 
 
-def _speaking_as(template: Source, speaker: Source) -> Source:
-    if speaker is template:
+def _with_tokenizer_of(template: Source, tokenizer_source: Source) -> Source:
+    """Returns the template with another source's auxiliary files and special token ids, but its own processor."""
+    if tokenizer_source is template:
         return template
-    config = template.config | {key: speaker.config.get(key) for key in _SPECIAL_IDS}
-    aux_files = speaker.aux_files.without(PROCESSOR_FILES) | template.aux_files.only(PROCESSOR_FILES)
+    config = template.config | {key: tokenizer_source.config.get(key) for key in _SPECIAL_IDS}
+    aux_files = tokenizer_source.aux_files.without(PROCESSOR_FILES) | template.aux_files.only(PROCESSOR_FILES)
     return template._replace(config=config, aux_files=AuxFiles(aux_files))
 
 
 def _with_image_tokens(template: Source, original: Source) -> Source:
+    """Renumbers the image tokens in a vision-language config for the template's new tokenizer."""
     if template.vlm is None:
         return template
     old, new = (each.tokenizer() for each in (original, template))
@@ -71,7 +76,7 @@ def _with_image_tokens(template: Source, original: Source) -> Source:
     return template._replace(vlm=template.vlm._replace(config=config))
 
 
-def _chatting(template: Source, sources: dict[str, Source], output: Output) -> Source:
+def _with_chat_template(template: Source, sources: dict[str, Source], output: Output) -> Source:
     if output.chat_template is None:
         return template
     donor = sources[output.chat_source] if output.chat_source else None
@@ -91,16 +96,16 @@ def _chatting(template: Source, sources: dict[str, Source], output: Output) -> S
     return template._replace(aux_files=aux_files)
 
 
-def _overridden(template: Source, output: Output) -> Source:
+def _with_overrides(template: Source, output: Output) -> Source:
     config, aux_files = template.config, template.aux_files
     if output.config:
-        config = hf_config(config).to_diff_dict()  # under today's names, so that no older one contradicts a change
-        known = hf_config(config).to_dict().keys() - _SHAPES_THE_WEIGHTS
+        config = hf_config(config).to_diff_dict()  # renames legacy keys, which could contradict an override
+        known = hf_config(config).to_dict().keys() - _STRUCTURAL_KEYS
         for key, value in output.config.items():
             if key not in known:
                 raise InputError(f"output.config cannot set '{key}'.{suggestion(key, known)}")
-            are_tables = isinstance(value, dict) and isinstance(config.get(key), dict)
-            config[key] = config[key] | value if are_tables else value
+            are_dicts = isinstance(value, dict) and isinstance(config.get(key), dict)
+            config[key] = config[key] | value if are_dicts else value
     if output.generation_config:
         settings = template.generation_config | output.generation_config
         settings.pop("_from_model_config", None)  # or transformers may rebuild it from the config
@@ -109,6 +114,7 @@ def _overridden(template: Source, output: Output) -> Source:
 
 
 def end_tokens(generation_config: dict[str, Any], tokenizer: Any = None) -> list[int]:
+    """Returns the distinct EOS token ids of a generation config and, if one is given, of a tokenizer."""
     configured = generation_config.get("eos_token_id")
     ids = [
         *(configured if isinstance(configured, list | tuple) else [configured]),

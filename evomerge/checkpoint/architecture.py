@@ -1,4 +1,4 @@
-"""All that differs by architecture: names of tensors, keys of configs, and how layers can be moved and scaled."""
+"""Holds what differs by architecture: tensor names, config keys, and how layers can be moved and scaled."""
 
 import re
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from evomerge.errors import InputError
 
-Traits = tuple[tuple[str, Any], ...]
+Traits = tuple[tuple[str, Any], ...]  # one layer's values of the per-layer config keys, such as `layer_types`
 
 HEAD_NAME = re.compile(r"(lm_head|embed_out)\.\w+$")
 # Old releases of transformers saved these constants beside the weights.
 CONSTANT_NAME = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
-TRANSPOSED_MODULE = re.compile(r"\.(c_attn|c_proj|c_fc)$")  # GPT-2's Conv1D stores its inputs first
+TRANSPOSED_MODULE = re.compile(r"\.(c_attn|c_proj|c_fc)$")  # GPT-2's Conv1D stores its weight as [in, out]
 OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|projector|connector|image_newline|audio")
 LANGUAGE_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
 
@@ -44,9 +44,9 @@ _UNIFORM_FAMILIES = ("llama", "mistral", "mixtral", "gpt2", "gpt_neox", "phi3", 
 class ScaleFolding(NamedTuple):
     """Says which of a layer's tensors take up a scale of the residual stream, by patterns of their names."""
 
-    divide: str  # those that write to the stream
-    multiply: str = "(?!)"  # those that read it with no norm before them
-    offset: float = 0.0  # for norms that store their weight less one
+    divide: str  # matches the tensors that write to the stream
+    multiply: str = "(?!)"  # matches those that read it with no norm before them
+    offset: float = 0.0  # 1 for norms that store their weight minus one
 
 
 _POST_NORMS = r"post_(attention|feedforward)_layernorm\."
@@ -97,6 +97,7 @@ def needs_eager_attention(config: Any) -> bool:
 
 
 def with_layer_lists(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with the per-layer lists, such as `layer_types`, that transformers would derive for it."""
     if config.get("model_type") in _UNIFORM_FAMILIES or "layer_types" in config:
         return config
     derived = hf_config(config).to_dict()
@@ -104,6 +105,7 @@ def with_layer_lists(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def hf_config(config: dict[str, Any]) -> Any:
+    """Returns the transformers config object for the contents of a `config.json`. No remote code is run."""
     from transformers import CONFIG_MAPPING
 
     if config.get("model_type") not in CONFIG_MAPPING:
@@ -114,7 +116,7 @@ def hf_config(config: dict[str, Any]) -> Any:
 
 
 def layer_traits(config: dict[str, Any], layer: int) -> Traits:
-    """All that sets this layer's module apart from its siblings."""
+    """Returns the config values that can set this layer apart from the others, such as its attention type."""
     traits = [(key, config[key][layer]) for key in _PER_LAYER_LISTS if config.get(key)]
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) > 1:
         dense = layer in (config.get("mlp_only_layers") or ()) or (layer + 1) % config.get("decoder_sparse_step", 1)
@@ -123,6 +125,7 @@ def layer_traits(config: dict[str, Any], layer: int) -> Traits:
 
 
 def check_movable(config: dict[str, Any]) -> None:
+    """Raises if a config cannot describe this model with its layers in another order."""
     for key in _IMMOVABLE:
         if config.get(key):
             raise InputError(f"its layers cannot be reordered, because its config sets {key}")
@@ -131,7 +134,7 @@ def check_movable(config: dict[str, Any]) -> None:
 
 
 def restacked(config: dict[str, Any], layers: Sequence[Traits]) -> dict[str, Any]:
-    """The config of a model that has these layers in this order."""
+    """Returns the config of a model that has these layers in this order."""
     changes: dict[str, Any] = {key: len(layers) for key in _DEPTH_KEYS if key in config}
     for key in dict(layers[0]):
         changes[key] = [dict(traits)[key] for traits in layers]

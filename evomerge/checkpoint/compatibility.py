@@ -1,4 +1,4 @@
-"""Whether sources can be merged, judged by their headers and configs."""
+"""Checks from their tensor headers and configs whether sources can be merged."""
 
 from evomerge.checkpoint.architecture import KEYS_THAT_CHANGE_THE_ARITHMETIC, hf_config
 from evomerge.checkpoint.source import Source
@@ -7,7 +7,7 @@ from evomerge.errors import InputError
 
 
 def check_shapes(sources: dict[str, Source]) -> None:
-    """Sources may differ in depth, but not in what their layers and ends hold."""
+    """Raises unless the sources have the same tensor names and shapes. Their number of layers may differ."""
     (first_name, first), *others = sources.items()
     expected = _shapes_by_role(first)
     for name, source in others:
@@ -24,15 +24,18 @@ def check_shapes(sources: dict[str, Source]) -> None:
 
 
 def check_same_depth(depths: dict[str, int]) -> None:
+    """Raises unless the named models all have the same number of layers."""
     if len(set(depths.values())) > 1:
         listed = ", ".join(f"'{name}' has {depth}" for name, depth in depths.items())
         raise InputError(f"blending needs equally many layers, but {listed}. A data_flow stage can join them")
 
 
 def check_settings(sources: dict[str, Source]) -> None:
+    """Raises if the sources' configs differ in a setting that changes what the same weights compute."""
     (first_name, first), *others = sources.items()
     for name, source in others:
-        for key, (expected, found) in config_conflicts(first, source).items():
+        if conflicts := config_conflicts(first, source):
+            key, (expected, found) = next(iter(conflicts.items()))
             raise InputError(
                 f"{key} is {expected} in '{first_name}' but {found} in '{name}'. "
                 "Set `output: {like: NAME}` to say whose config the merge takes"
@@ -40,7 +43,7 @@ def check_settings(sources: dict[str, Source]) -> None:
 
 
 def config_conflicts(*pair: Source) -> dict[str, tuple[object, ...]]:
-    """The settings by which two models would compute differently with the same weights."""
+    """Returns both values of each setting by which two models would compute differently with the same weights."""
     configs = [hf_config(source.config) for source in pair]
     values = {key: tuple(getattr(config, key, None) for config in configs) for key in KEYS_THAT_CHANGE_THE_ARITHMETIC}
     return {key: both for key, both in values.items() if both[0] != both[1]}

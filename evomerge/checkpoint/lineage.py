@@ -1,4 +1,7 @@
-"""What a model says about itself, in its card and configs. No weights are fetched."""
+"""Finds which model a source was fine-tuned from, and checks a recipe's base against samples of the weights.
+
+Finding the ancestors reads only model cards and configs, and downloads no weights.
+"""
 
 import re
 from collections.abc import Mapping
@@ -16,10 +19,11 @@ from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import StoredTensor, TensorKey, read_json
 from evomerge.errors import InputError
 
-_GENERATIONS = 6
+_MAX_LINEAGE = 6
 
 
 def card_data(folder: Path) -> dict[str, Any]:
+    """Returns the YAML metadata of the model card in a folder, or an empty dict if there is none to read."""
     from huggingface_hub import metadata_load
 
     with suppress(OSError, ValueError, yaml.YAMLError):  # a card is optional
@@ -28,10 +32,10 @@ def card_data(folder: Path) -> dict[str, Any]:
 
 
 def lineage(location: Location) -> list[Location]:
-    """The model, what it was tuned from, what that was tuned from, and so on."""
+    """Returns the model, the one that it was fine-tuned from, that one's parent, and so on."""
     line, parent = [location], _parent(location)
     with suppress(InputError):  # an ancestor may be gated or gone
-        while parent is not None and parent not in line and len(line) < _GENERATIONS:
+        while parent is not None and parent not in line and len(line) < _MAX_LINEAGE:
             line.append(parent)
             parent = _parent(parent)
     return line
@@ -55,22 +59,23 @@ def _parent(location: Location) -> Location | None:
     return next((parent for parent in exists if str(parent) != str(location)), None)
 
 
-_MATRICES, _ENTRIES = 8, 1 << 16
-_LEAST_COSINE = 0.1  # even long further pretraining stays well above it, and unrelated weights are near 0
-_COMMON_SHARE = 0.25  # of their distance from the base: models that are closer to each other share a later ancestor
+_SAMPLED_MATRICES, _SAMPLED_ENTRIES = 8, 1 << 16
+_MIN_COSINE = 0.1  # even long further pretraining stays well above it, and unrelated weights are near 0
+# Two models that are closer to each other than this fraction of their distance from the base share a later ancestor.
+_SIBLING_DISTANCE = 0.25
 
 
 def check_ancestry(base: Source, models: Mapping[str, Source]) -> list[str]:
-    """Refuses a base that none of the models descends from, and returns a sentence for each lesser doubt."""
+    """Raises if none of the models descends from the base, and returns a warning for each lesser doubt."""
     keys = [key for key, tensor in base.tensors.items() if key.layer is not None and len(tensor.shape) == 2]
     keys = [key for key in keys if all(key in model.tensors for model in models.values())]
-    keys = keys[:: max(1, len(keys) // _MATRICES)]
+    keys = keys[:: max(1, len(keys) // _SAMPLED_MATRICES)]
     others = {name: model for name, model in models.items() if model.location != base.location}
     if not keys or not others:
         return []
     start, samples = _sample(base, keys), {name: _sample(model, keys) for name, model in others.items()}
     sizes = {name: float((each - start).norm() / start.norm()) for name, each in samples.items()}
-    unrelated = [name for name, each in samples.items() if torch.cosine_similarity(each, start, 0) < _LEAST_COSINE]
+    unrelated = [name for name, each in samples.items() if torch.cosine_similarity(each, start, 0) < _MIN_COSINE]
     notes = [
         f"'{name}' does not descend from the base: its task vector is {sizes[name]:.1f} times the size of the weights."
         for name in unrelated
@@ -82,8 +87,8 @@ def check_ancestry(base: Source, models: Mapping[str, Source]) -> list[str]:
             notes.append(f"'{name}' is an adapter on {model.location.base}, and not on the recipe's base.")
     for first, second in combinations(samples, 2):
         gap, size = float((samples[first] - samples[second]).norm() / start.norm()), min(sizes[first], sizes[second])
-        is_twice = others[first].location == others[second].location
-        if gap < _COMMON_SHARE * size and not is_twice:
+        is_same_model = others[first].location == others[second].location
+        if gap < _SIBLING_DISTANCE * size and not is_same_model:
             return [
                 *notes,
                 f"'{first}' and '{second}' differ from the base by {size:.1%} of its size, but from each other by "
@@ -93,7 +98,9 @@ def check_ancestry(base: Source, models: Mapping[str, Source]) -> list[str]:
 
 
 def _sample(source: Source, keys: list[TensorKey]) -> torch.Tensor:
-    """An adapter counts as the checkpoint that it lies on."""
+    """Returns the first entries of these tensors as one vector. For a LoRA tensor, those of its base are taken."""
     lazy_tensors = (source.tensors[key] for key in keys)
     stored = (lazy.base if isinstance(lazy, LoraTensor) else lazy for lazy in lazy_tensors)
-    return torch.cat([each.read().view(-1)[:_ENTRIES].float() for each in stored if isinstance(each, StoredTensor)])
+    return torch.cat(
+        [each.read().view(-1)[:_SAMPLED_ENTRIES].float() for each in stored if isinstance(each, StoredTensor)]
+    )

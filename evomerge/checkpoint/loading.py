@@ -1,4 +1,4 @@
-"""Opening checkpoints and adapters, from their headers alone."""
+"""Opens checkpoints and LoRA adapters as sources, without loading their weights into memory."""
 
 import math
 import re
@@ -33,24 +33,30 @@ from evomerge.errors import Faults, InputError, error_context
 def open_sources(
     locations: dict[str, Location], base: Location | None = None, faults: Faults | None = None
 ) -> dict[str, Source]:
-    """With `faults`, a source that cannot be opened is noted there and left out."""
+    """Opens the checkpoint or adapter at each location, and returns the sources by name.
+
+    `base` is the recipe's base, which an adapter may fall back on. With `faults`, a source that cannot be opened is
+    recorded there and left out.
+    """
     opener, sources, noted = _Opener(base), {}, faults or Faults()
     for name, location in locations.items():
         with noted.at("models", name), error_context(f"model '{name}'", OSError):
             sources[name] = opener.open(location)
     if faults is None:
         noted.raise_any()
-    return _with_tokenizers({name: _sharing_with(next(iter(sources.values())), s) for name, s in sources.items()})
+    return _with_tokenizers({name: _deduplicated(next(iter(sources.values())), s) for name, s in sources.items()})
 
 
 class _Opener:
+    """Opens each location once, so that adapters can share their base."""
+
     def __init__(self, base: Location | None) -> None:
         self._base = base
         self._opened: dict[Location, Source] = {}
 
     def open(self, location: Location) -> Source:
         if location not in self._opened:
-            # Before the fingerprint, so that no change can slip in between. The Hub's files never change.
+            # Stamp the files before hashing them, so that no change goes unseen. The Hub's files never change.
             stamps = weight_stamps(location.path) if location.path else {}
             folder, pinned = location.fetch()
             is_adapter = files_matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
@@ -67,8 +73,8 @@ class _Opener:
         if len(stored) < len(base.tensors):
             raise InputError("an adapter's base must be a full checkpoint")
         saved = list_checkpoint(folder, "adapter_model")
-        if base.vlm and (strays := list(filter(OUTSIDE_THE_LANGUAGE_MODEL.search, saved))):
-            raise InputError(f"the adapter changes {strays[0]}, and only language models are merged")
+        if base.vlm and (unsupported := list(filter(OUTSIDE_THE_LANGUAGE_MODEL.search, saved))):
+            raise InputError(f"the adapter changes {unsupported[0]}, and only language models are merged")
         names = {LANGUAGE_MODEL_PREFIX.sub("", name.removeprefix("base_model.model.")): t for name, t in saved.items()}
         embedding = next(iter(base.by_token), None)
         tensors = apply_lora(names, settings, stored, embedding)
@@ -82,7 +88,10 @@ class _Opener:
         return base._replace(location=location, config=config, tensors=tensors, aux_files=aux_files, folder=folder)
 
     def _base_of(self, settings: dict[str, Any], folder: Path) -> Location:
-        """What the adapter names. The recipe's base stands in only for a model of the same name, or for none."""
+        """Returns the location of the base that the adapter's config names.
+
+        The recipe's base is used instead only if it has the same name, or if the config names none.
+        """
         declared, base = settings.get("base_model_name_or_path"), self._base
         advice = "say where its base is, with {adapter: ..., base: ...}"
         if not declared:
@@ -130,6 +139,7 @@ def _checkpoint(folder: Path, location: Location) -> Source:
 def _language_model(
     config: dict[str, Any], stored: dict[str, StoredTensor]
 ) -> tuple[dict[str, Any], dict[str, StoredTensor], VLMParts]:
+    """Splits a vision-language model into its language model's config and tensors, and the remaining parts."""
     carried = {name: tensor for name, tensor in stored.items() if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
     inner = {name: tensor for name, tensor in stored.items() if name not in carried}
     text_config = hf_config(config).get_text_config().to_diff_dict()  # as saved, it leaves out the defaults
@@ -142,8 +152,8 @@ def _aux_files(folder: Path) -> AuxFiles:
     return AuxFiles({file.name: file.read_bytes() for file in files_matching(folder, AUX_FILES)}).without_paths()
 
 
-def _sharing_with(first: Source, source: Source) -> Source:
-    """A tensor that a source left as the first source has it becomes that very tensor, so it is never merged."""
+def _deduplicated(first: Source, source: Source) -> Source:
+    """Replaces each tensor that equals the first source's by that same tensor, so that it is never merged."""
 
     def shared(key: TensorKey, tensor: SourceTensor) -> SourceTensor:
         original = first.tensors.get(key)
@@ -155,11 +165,11 @@ def _sharing_with(first: Source, source: Source) -> Source:
 
 
 def _with_tokenizers(sources: dict[str, Source]) -> dict[str, Source]:
-    """A checkpoint that was saved without its tokenizer has that of the first source with as many rows."""
+    """Gives a source that was saved without a tokenizer that of the first source with the same `vocab_size`."""
 
     def completed(source: Source) -> Source:
         alike = (each for each in sources.values() if each.config.get("vocab_size") == source.config.get("vocab_size"))
-        lender = next((each for each in (source, *alike) if each.aux_files.only(TOKENIZER_FILES)), source)
-        return source._replace(aux_files=AuxFiles(lender.aux_files.only(TOKENIZER_FILES) | source.aux_files))
+        donor = next((each for each in (source, *alike) if each.aux_files.only(TOKENIZER_FILES)), source)
+        return source._replace(aux_files=AuxFiles(donor.aux_files.only(TOKENIZER_FILES) | source.aux_files))
 
     return {name: completed(source) for name, source in sources.items()}

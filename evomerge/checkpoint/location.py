@@ -1,4 +1,4 @@
-"""Where a source lies, pinned so that it can be found again unchanged."""
+"""Locates a source on the Hub or on disk, and pins it so that the same files can be found again."""
 
 import os
 import re
@@ -26,15 +26,17 @@ _FINGERPRINTED = (
     "special_tokens_map.json", "*processor_config.json", "chat_template.*", "generation_config.json",
 )  # fmt: skip
 _HASH_PIECE, _READ_SIZE = 256 << 20, 1 << 20
-Stamp = tuple[int, int, int] | None
+Stamp = tuple[int, int, int] | None  # a file's size, mtime and ctime; None if it is missing
 
 
 class Location(Settings):
+    """Names a model by a Hub id and revision, or by a local folder and the fingerprint of its files."""
+
     hub: str | None = None
     revision: str | None = None
     path: LocalPath | None = None
     fingerprint: str | None = None
-    base: "Location | None" = None  # an adapter's
+    base: "Location | None" = None  # the base model, if this is an adapter
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -44,7 +46,7 @@ class Location(Settings):
 
     @classmethod
     def parse(cls, text: str, folder: Path) -> "Location":
-        """`text` is a folder, relative to `folder`, or a hub id with an optional @revision."""
+        """Parses a folder path, which is relative to `folder`, or a Hub id with an optional @revision."""
         path = folder / Path(text).expanduser()
         hub, _, revision = text.partition("@")
         if path.exists() or text.startswith((".", "/", "~")) or hub.count("/") > 1:
@@ -64,12 +66,12 @@ class Location(Settings):
         return self.hub or str(self.path)
 
     def as_written(self) -> str | dict[str, Any]:
-        """As a recipe would give it."""
+        """Returns this location in the form in which a recipe gives it."""
         named = f"{self}@{self.revision}" if self.revision else str(self)
         return {"adapter": named, "base": self.base.as_written()} if self.base else named
 
     def fetch(self) -> tuple[Path, "Location"]:
-        """The folder that holds the files, and this location pinned to them."""
+        """Downloads the files if needed, and returns their folder and this location pinned to them."""
         if self.path is None:
             folder = _download(str(self.hub), self.revision, (*_SAFE_WEIGHTS, *_SETTINGS, _CARD))
             if not files_matching(folder, _SAFE_WEIGHTS):
@@ -83,14 +85,14 @@ class Location(Settings):
         return self.path, self.model_copy(update={"fingerprint": fingerprint})
 
     def fetch_metadata(self) -> Path:
-        """A folder that holds at least the card and the configs."""
+        """Returns a folder with the model card and the configs, without downloading any weights."""
         if self.path is not None and not self.path.is_dir():
             raise InputError(f"there is no folder {self.path}")
         return self.path or _download(str(self.hub), self.revision, (*_CONFIGS, _CARD))
 
 
 def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> list[str]:
-    """A name for each, from the end of its id or path."""
+    """Returns a unique name for each location, made from the last part of its id or path and not in `taken`."""
     names, used = [], set(taken)
     for location in locations:
         stem = re.sub(r"[^\w.-]", "_", Path(str(location)).name) or "model"
@@ -102,11 +104,12 @@ def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> lis
 
 
 def files_matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Returns the files in a folder that match any of the glob patterns, sorted."""
     return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
 def file_stamp(file: Path) -> Stamp:
-    """Returns what changes whenever the file is written to, replaced or removed."""
+    """Returns a file's size, mtime and ctime, which change when it is written or replaced, or None if it is gone."""
     with suppress(OSError):
         status = file.stat()
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -122,6 +125,7 @@ def weight_stamps(folder: Path) -> dict[Path, Stamp]:
 
 
 def fingerprint_files(files: list[Path]) -> str:
+    """Returns an xxh3 hash of the files' contents, cached for as long as their sizes and ctimes stay the same."""
     return _fingerprint(tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files))
 
 

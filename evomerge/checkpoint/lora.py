@@ -1,4 +1,4 @@
-"""A LoRA adapter, laid over its base and kept low-rank."""
+"""Applies a PEFT LoRA or DoRA adapter to its base lazily, so that its factors stay low-rank until they are needed."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from evomerge.checkpoint.tensors import HEAD, StoredTensor, TensorKey, TensorNam
 from evomerge.errors import InputError
 
 # Settings that are honoured here, or that the saved tensors already reflect. Any other that is set is refused.
-_UNDERSTOOD = {
+_SUPPORTED_OPTIONS = {
     *(
         "peft_type",
         "peft_version",
@@ -26,7 +26,7 @@ _UNDERSTOOD = {
     *("ensure_weight_tying", "merge_weights", "runtime_config", "megatron_core", "qalora_group_size"),
     *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-_LEAVE_THE_BASE_AS_IT_IS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PARTS = {
     "lora_A.weight": "lora_A",
     "lora_B.weight": "lora_B",
@@ -37,7 +37,7 @@ _PARTS = {
 
 
 class LoraTensor(NamedTuple):
-    """base + scale · up·down, with DoRA's row lengths if `magnitude` is given."""
+    """Describes the weight base + scale · lora_B @ lora_A, rescaled to DoRA's `magnitude` if that is given."""
 
     base: StoredTensor
     lora_A: StoredTensor
@@ -48,11 +48,13 @@ class LoraTensor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the full weight, which is that of the base."""
         return self.base.shape
 
     def expand(
         self, base: torch.Tensor, lora_A: torch.Tensor, lora_B: torch.Tensor, magnitude: torch.Tensor | None
     ) -> torch.Tensor:
+        """Returns the full weight in float32, computed from the loaded base, LoRA factors and DoRA magnitude."""
         left, right = (lora_A.T, lora_B.T) if self.transposed else (lora_B, lora_A)
         weight = (left.float() @ right.float()).mul_(self.scale).add_(base)
         if magnitude is not None:
@@ -67,7 +69,7 @@ def apply_lora(
     base: dict[TensorKey, StoredTensor],
     embedding: TensorKey | None,
 ) -> dict[TensorKey, StoredTensor | LoraTensor]:
-    """The base's tensors with the adapter's applied."""
+    """Returns the base's tensors with the adapter's saved tensors applied, as `LoraTensor`s or as replacements."""
     _check_supported(config)
     saved = {name.replace(".base_layer.", "."): tensor for name, tensor in saved.items()}
     naming = TensorNames([*saved, *([] if any(re.search(r"\.\d+\.", name) for name in saved) else ["model.layers.0."])])
@@ -107,10 +109,10 @@ def _check_supported(config: dict[str, Any]) -> None:
     advice = "; merge it into its base with PEFT's merge_and_unload, and use that checkpoint"
     if config.get("peft_type", "LORA") != "LORA":
         raise InputError(f"it is a {config['peft_type']} adapter, not LoRA{advice}")
-    if unknown := [option for option, value in config.items() if value and option not in _UNDERSTOOD]:
+    if unknown := [option for option, value in config.items() if value and option not in _SUPPORTED_OPTIONS]:
         raise InputError(f"the adapter uses {unknown[0]}{advice}")
-    if str(start := config.get("init_lora_weights", True)).lower() not in _LEAVE_THE_BASE_AS_IT_IS:
-        raise InputError(f"the adapter was initialised by {start}, which may have changed its base{advice}")
+    if str(init := config.get("init_lora_weights", True)).lower() not in _INITS_THAT_KEEP_THE_BASE:
+        raise InputError(f"the adapter was initialised by {init}, which may have changed its base{advice}")
 
 
 def _known(key: TensorKey, base: dict[TensorKey, StoredTensor]) -> TensorKey:
@@ -120,6 +122,7 @@ def _known(key: TensorKey, base: dict[TensorKey, StoredTensor]) -> TensorKey:
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    """Returns a module's LoRA scale: alpha / rank, or alpha / sqrt(rank) with rsLoRA."""
     patterns = config.get("alpha_pattern") or {}
     special = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     return float(next(special, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank))

@@ -1,4 +1,4 @@
-"""Writing a PEFT adapter."""
+"""Writes a LoRA adapter in PEFT's format."""
 
 import json
 from collections import Counter
@@ -15,7 +15,7 @@ _PREFIX = "base_model.model."
 
 
 class LoraFactors(NamedTuple):
-    """A change of up·down to a matrix, as it is stored."""
+    """Holds the factors of the update lora_B @ lora_A to a matrix, in the orientation in which the matrix is stored."""
 
     lora_B: Tensor
     lora_A: Tensor
@@ -26,9 +26,10 @@ def write_adapter(
     whole: Mapping[str, Tensor],
     transposed: bool, extra_files: Mapping[str, bytes],
 ) -> None:  # fmt: skip
-    """`factors` are by module, and `whole` by parameter. `transposed` matrices are stored inputs first.
+    """Writes a PEFT adapter from LoRA `factors` by module name and `whole` tensors by parameter name.
 
-    `base` is a hub id, or None for a local folder, whose path is private.
+    `transposed` says that the matrices are stored as [in, out]. `base` is a Hub id, or None for a local folder, whose
+    path is private.
     """
     tensors: dict[str, Tensor] = {}
     for module, (lora_B, lora_A) in factors.items():

@@ -1,4 +1,4 @@
-"""What the result takes from where, besides its weights."""
+"""Defines the `output` section of a recipe: the result's dtype, config, tokenizer and chat template."""
 
 from typing import Literal
 
@@ -10,16 +10,18 @@ UNION = "union"
 
 
 class TokenRow(Settings):
-    """The row of a token, for the models that lack it."""
+    """Says where a token's embedding and head rows come from, for the models that lack the token."""
 
-    source: str | None = None  # with none, it is zero
+    source: str | None = None  # without a source, the row is zero
     token: str | None = None  # that source's token to take it from, if not the same
     token_id: NonNegativeInt | None = None
-    force: bool = False  # also for the models that have it
+    force: bool = False  # also replaces the row in the models that have the token
 
 
 class Output(Settings):
-    like: str | None = None
+    """Says which dtype, config, tokenizer and chat template the merged model gets."""
+
+    like: str | None = None  # the source whose config the result takes
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     tokenizer: str | None = None  # a source, or UNION
     tokens: dict[str, TokenRow] = Field(default_factory=dict)
@@ -30,10 +32,11 @@ class Output(Settings):
 
     @property
     def chat_source(self) -> str | None:
+        """Returns the source that `chat_template` names, or None if it is unset or is itself a template."""
         return self.chat_template if self.chat_template and "{" not in self.chat_template else None
 
     def sources_named(self) -> dict[tuple[str, ...], str]:
-        """By the keys that lead to them."""
+        """Returns each source name that these settings mention, keyed by the path of the setting."""
         named: dict[tuple[str, ...], str | None] = {
             ("like",): self.like,
             ("tokenizer",): None if self.tokenizer == UNION else self.tokenizer,

@@ -1,4 +1,4 @@
-"""An embedding or a head in another vocabulary."""
+"""Maps the rows of an embedding or a head into another vocabulary."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,11 @@ from evomerge.checkpoint.tensors import StoredTensor
 
 
 class RemappedRows(NamedTuple):
-    """A token's row is the mean of those picked for it, or zero. Rows past the last token are the mean of all."""
+    """Describes an embedding or head whose rows are picked from those of other tensors.
+
+    A token's row is the mean of the rows picked for it, or zero if there are none. Padding rows past the last token are
+    the mean of all tokens' rows.
+    """
 
     parts: tuple[StoredTensor | LoraTensor, ...]
     picks: bytes  # int64 [parts, tokens]: the row of each part, or −1
@@ -21,6 +25,7 @@ class RemappedRows(NamedTuple):
     def gather(
         self, fetch: Callable[[StoredTensor | LoraTensor], Tensor], dtype: torch.dtype, device: torch.device
     ) -> Tensor:
+        """Computes the tensor, and calls `fetch` to load each part in turn."""
         picks = torch.tensor(np.frombuffer(self.picks, np.int64), device=device).view(len(self.parts), -1)
         counts = (picks >= 0).sum(0)
         out = torch.zeros(self.shape, dtype=dtype, device=device)

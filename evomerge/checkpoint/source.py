@@ -1,4 +1,4 @@
-"""A source model, opened without loading its weights."""
+"""Defines a source model, which is opened without loading its weights."""
 
 import math
 from collections.abc import Mapping
@@ -19,15 +19,18 @@ T = TypeVar("T")
 
 
 class VLMParts(NamedTuple):
-    """The vision-language model around a language model."""
+    """Holds the parts of a vision-language model that surround its language model."""
 
     config: dict[str, Any]
-    naming: TensorNames  # of the language model's tensors within it
-    carried: dict[str, StoredTensor]  # the vision tower and the projector
+    naming: TensorNames  # the names that the language model's tensors have in the whole checkpoint
+    carried: dict[str, StoredTensor]  # the vision tower and the projector, which are copied unmerged
 
 
 class Source(NamedTuple):
-    """For a vision-language model, `config`, `naming` and `tensors` are its language model's."""
+    """Holds an opened checkpoint or adapter: its config, its auxiliary files and references to its tensors.
+
+    For a vision-language model, `config`, `naming` and `tensors` are those of its language model.
+    """
 
     location: Location
     config: dict[str, Any]
@@ -37,32 +40,36 @@ class Source(NamedTuple):
     aux_files: AuxFiles
     folder: Path
     vlm: VLMParts | None = None
-    stamps: Mapping[Path, Stamp] = {}  # of its weight files, when it was opened
+    stamps: Mapping[Path, Stamp] = {}  # the stamps that its weight files had when it was opened
 
     @property
     def depth(self) -> int:
+        """Returns the number of decoder layers."""
         return len({key.layer for key in self.tensors} - {None})
 
     @property
     def carried_size(self) -> int:
+        """Returns the number of parameters outside the language model, such as those of a vision tower."""
         return sum(math.prod(tensor.shape) for tensor in self.vlm.carried.values()) if self.vlm else 0
 
     @property
     def by_token(self) -> list[TensorKey]:
-        """The tensors that have a row for each token: the embedding first, then the head if it is stored."""
+        """Returns the keys of the tensors with a row for each token: the embedding, then the head if it is stored."""
         ends = (key for key in self.tensors if key.layer is None and not is_position_embedding(key.role))
         ends = (key for key in ends if is_head(key) or len(self.tensors[key].shape) == 2)
         return sorted((key for key in ends if self.tensors[key].shape[0] == self.config.get("vocab_size")), key=is_head)
 
     @property
     def generation_config(self) -> dict[str, Any]:
+        """Returns the contents of `generation_config.json`, or else just the config's `eos_token_id`."""
         return self.aux_files.json("generation_config.json") or {"eos_token_id": self.config.get("eos_token_id")}
 
     def tokenizer(self) -> Any:
+        """Loads this source's transformers tokenizer."""
         return self.aux_files.tokenizer(self.config)
 
     def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | StoredTensor]]:
-        """The config, and the tensors by name, of a checkpoint like this one whose language model has these."""
+        """Returns the config and named tensors of a checkpoint like this one, with these language-model tensors."""
         if self.vlm is None:
             return self.config, {self.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
         shared = {key: self.config[key] for key in ("tie_word_embeddings", "vocab_size") if key in self.vlm.config}

@@ -1,4 +1,4 @@
-"""Tensors on disk, and their names in a form that all sources share."""
+"""Reads tensors from safetensors and pickled checkpoints, and names them in a form that all sources share."""
 
 import json
 import pickle
@@ -20,13 +20,15 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F
 
 
 class StoredTensor(NamedTuple):
+    """Refers to one tensor in a checkpoint file, without loading it."""
+
     file: str
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def read(self) -> torch.Tensor:
-        """Memory-mapped for as long as the tensor lives."""
+        """Returns the tensor on the CPU. Where the format allows, it is memory-mapped for as long as it lives."""
         with error_context(f"{self.file} changed or vanished while it was in use", OSError, SafetensorError, KeyError):
             if self.file.endswith(".bin"):
                 return _unpickle(self.file)[self.name].detach().contiguous()
@@ -35,7 +37,10 @@ class StoredTensor(NamedTuple):
 
 
 class TensorKey(NamedTuple):
-    """A tensor's place in a model. Embeddings, final norm and head are in no layer."""
+    """Identifies a tensor by its layer index and its `role`, which is its name within the layer.
+
+    For the embeddings, the final norm and the head, `layer` is None.
+    """
 
     layer: int | None
     role: str
@@ -48,11 +53,12 @@ HEAD = TensorKey(None, "lm_head.weight")
 
 
 def is_head(key: TensorKey) -> bool:
+    """Returns whether the key is that of the language-model head's weight or bias."""
     return key.layer is None and bool(HEAD_NAME.match(key.role))
 
 
 class TensorNames:
-    """One checkpoint's names to keys and back, whatever prefix it was saved under."""
+    """Translates between one checkpoint's tensor names and `TensorKey`s, whatever prefix it was saved under."""
 
     def __init__(self, names: Iterable[str]) -> None:
         names = list(names)
@@ -64,6 +70,7 @@ class TensorNames:
         self._outside_layers = {key.role: name for name in names if (key := self.key(name)).layer is None}
 
     def key(self, name: str) -> TensorKey:
+        """Returns the key of the tensor that has this name in the checkpoint."""
         if name.startswith(self.stack):
             layer, role = name.removeprefix(self.stack).split(".", 1)
             return TensorKey(int(layer), role)
@@ -71,6 +78,7 @@ class TensorNames:
         return TensorKey(None, head[0] if head else name.removeprefix(self._root))
 
     def name(self, key: TensorKey) -> str:
+        """Returns the name that the tensor with this key has, or would have, in the checkpoint."""
         if key.layer is not None:
             return f"{self.stack}{key.layer}.{key.role}"
         # A checkpoint with a tied head has no name for one: it belongs beside the model that holds the layers.
@@ -79,12 +87,16 @@ class TensorNames:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or raises an InputError that names the file."""
     with error_context(f"cannot read {path}", OSError, ValueError):
         return dict(json.loads(path.read_bytes()))
 
 
 def list_checkpoint(folder: Path, *stems: str) -> dict[str, StoredTensor]:
-    """The tensors in the first of these files, or its shards, that is there."""
+    """Returns the tensors, by name, of the first weight file or set of shards that has one of these stems.
+
+    Safetensors files are preferred to `.bin` files.
+    """
     for name in (stem + suffix for suffix in (".safetensors", ".bin") for stem in stems):
         if (folder / name).exists():
             return _list_file(folder / name)
@@ -113,7 +125,7 @@ def _list_file(path: Path) -> dict[str, StoredTensor]:
 
 
 def _unpickle(file: str) -> dict[str, torch.Tensor]:
-    """`weights_only` refuses every object but tensors and plain containers, so no code in the file runs."""
+    """Loads a `.bin` file with `weights_only`, which allows only tensors and plain containers, so no code runs."""
     try:
         if zipfile.is_zipfile(file):
             return _only_tensors(torch.load(file, "cpu", weights_only=True, mmap=True))
@@ -124,7 +136,7 @@ def _unpickle(file: str) -> dict[str, torch.Tensor]:
 
 @lru_cache(maxsize=8)
 def _unpickle_whole(file: str, _version: int) -> dict[str, torch.Tensor]:
-    """The format of torch before 1.6 cannot be memory-mapped."""
+    """Loads and caches a file in the format of torch before 1.6, which cannot be memory-mapped."""
     return _only_tensors(torch.load(file, "cpu", weights_only=True))
 
 
@@ -135,8 +147,9 @@ def _only_tensors(loaded: Any) -> dict[str, torch.Tensor]:
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Returns whether two stored tensors have the same shape and equal entries."""
     if first == second or first.shape != second.shape:
         return first == second
     a, b = first.read().view(-1), second.read().view(-1)
-    # Tensors that differ nearly always do so at once, and then the rest is never read.
+    # Tensors that differ nearly always do so in their first entries, and then the rest is never read.
     return torch.equal(a[:1024], b[:1024]) and torch.equal(a, b)

@@ -1,4 +1,4 @@
-"""A tokenizer that also has other tokenizers' tokens. Its own tokens keep their ids."""
+"""Extends a tokenizer with the tokens of other tokenizers. Its own tokens keep their ids."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -8,17 +8,20 @@ from evomerge.checkpoint.aux_files import AuxFiles
 from evomerge.checkpoint.source import Source
 from evomerge.errors import InputError
 
-_AS_WRITTEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+_LITERAL_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 
 def extend_tokenizer(
     speaker: Source, aux_files: AuxFiles, others: Sequence[Source], further: Iterable[str]
 ) -> AuxFiles:
-    """`aux_files` hold the speaker's tokenizer."""
-    ours = _described(speaker)
+    """Returns `aux_files`, which hold the tokenizer of `speaker`, with more tokens added to that tokenizer.
+
+    It gains the tokens and BPE merges of `others`, and each of `further` as an added token.
+    """
+    ours = _tokenizer_json(speaker)
     added = {token["content"]: token for token in ours["added_tokens"]}
-    ids = _ordinary(ours) | {token: entry["id"] for token, entry in added.items()}
-    count, next_id, new_ordinary = len(ids), max(ids.values()) + 1, False
+    ids = _base_vocab(ours) | {token: entry["id"] for token, entry in added.items()}
+    count, next_id, vocab_grew = len(ids), max(ids.values()) + 1, False
 
     def include(token: str, entry: dict[str, Any] | None) -> None:
         nonlocal next_id
@@ -27,22 +30,22 @@ def extend_tokenizer(
             added.update({token: entry | {"content": token, "id": ids[token]}} if entry else {})
 
     for other in others:
-        theirs = _described(other)
+        theirs = _tokenizer_json(other)
         their_added = {token["content"]: token for token in theirs["added_tokens"]}
-        their_ids = _ordinary(theirs) | {token: entry["id"] for token, entry in their_added.items()}
+        their_ids = _base_vocab(theirs) | {token: entry["id"] for token, entry in their_added.items()}
         lacking = [t for t in sorted(their_ids, key=their_ids.__getitem__) if t not in ids]
         lacking = [token for token in lacking if their_ids[token] < other.config["vocab_size"]]
         for token in lacking:
             include(token, their_added.get(token))
         if any(token not in their_added for token in lacking):
-            _take_merges(ours, theirs, ids, other)
-            new_ordinary = True
+            _append_merges(ours, theirs, ids, other)
+            vocab_grew = True
     for token in further:
-        include(token, _AS_WRITTEN)
+        include(token, _LITERAL_TOKEN)
     if len(ids) == count:
         return aux_files
 
-    if new_ordinary:  # with the added tokens too, or they would be numbered after the new ones
+    if vocab_grew:  # `ids` includes the added tokens, which would otherwise be numbered after the new ones
         ours["model"]["vocab"] = ids
     ours["added_tokens"] = list(added.values())
     settings = aux_files.json("tokenizer_config.json")
@@ -50,24 +53,24 @@ def extend_tokenizer(
         settings["added_tokens_decoder"] = {
             str(entry["id"]): {key: value for key, value in entry.items() if key != "id"} for entry in added.values()
         }
-    outdated = ("*.model", "vocab.*", "merges.txt") * new_ordinary + ("added_tokens.json",)
+    outdated = ("*.model", "vocab.*", "merges.txt", "added_tokens.json") if vocab_grew else ("added_tokens.json",)
     return aux_files.without(outdated).with_json("tokenizer.json", ours).with_json("tokenizer_config.json", settings)
 
 
-def _described(source: Source) -> dict[str, Any]:
+def _tokenizer_json(source: Source) -> dict[str, Any]:
     backend = getattr(source.tokenizer(), "backend_tokenizer", None)
     if backend is None:
         raise InputError(f"the tokenizer of {source.location} has no tokenizer.json, so it cannot be extended")
     return dict(json.loads(backend.to_str()))
 
 
-def _ordinary(described: dict[str, Any]) -> dict[str, int]:
-    tokens = described["model"]["vocab"]
+def _base_vocab(tokenizer_json: dict[str, Any]) -> dict[str, int]:
+    tokens = tokenizer_json["model"]["vocab"]
     return dict(tokens) if isinstance(tokens, dict) else {token: index for index, (token, _) in enumerate(tokens)}
 
 
-def _take_merges(ours: dict[str, Any], theirs: dict[str, Any], ids: dict[str, int], other: Source) -> None:
-    """They come last, so text is split as before and then joined further."""
+def _append_merges(ours: dict[str, Any], theirs: dict[str, Any], ids: dict[str, int], other: Source) -> None:
+    """Appends the other tokenizer's BPE merges. They come last, so text is split as before and then joined further."""
     alphabets = {"ByteLevel" in json.dumps(each["decoder"]) for each in (ours, theirs)}
     if len(alphabets) > 1 or {each["model"]["type"] for each in (ours, theirs)} != {"BPE"}:
         raise InputError(

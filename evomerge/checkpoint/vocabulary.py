@@ -1,4 +1,4 @@
-"""Matching the rows of embeddings and heads by token."""
+"""Matches the rows of the sources' embeddings and heads by token."""
 
 from functools import cached_property
 
@@ -14,11 +14,14 @@ from evomerge.errors import InputError, error_context
 
 
 class Vocabularies:
+    """Compares the vocabularies of the sources, and remaps their embeddings and heads to a common one."""
+
     def __init__(self, sources: dict[str, Source]) -> None:
         self._sources = sources
 
     @cached_property
     def differ(self) -> bool:
+        """Returns whether the sources differ in `vocab_size` or in the id of any token."""
         first, *others = self._sources.values()
         if any(other.config.get("vocab_size") != first.config.get("vocab_size") for other in others):
             return True
@@ -29,7 +32,7 @@ class Vocabularies:
 
     @cached_property
     def _ids(self) -> dict[str, dict[str, int]]:
-        """Each source's tokens that have a row."""
+        """Returns each source's token ids, for the tokens that have a row in its embedding."""
         ids = {}
         for name, source in self._sources.items():
             with error_context(f"model '{name}'"):
@@ -40,7 +43,10 @@ class Vocabularies:
         return ids
 
     def matched(self, template: Source, speaker: str, output: Output, base: str | None) -> dict[str, Source]:
-        """The sources with their rows in the order of the template's tokenizer, which grew from the speaker's."""
+        """Returns the sources with their embedding and head rows in the order of the template's tokenizer.
+
+        `speaker` names the source whose tokenizer the template's was extended from.
+        """
         wanted = template.tokenizer().get_vocab()
         known = set(output.tokens).union(*self._ids.values())
         tokens = 1 + max(index for token, index in wanted.items() if token in known)
@@ -52,24 +58,24 @@ class Vocabularies:
         for rows, ids in zip(own, self._ids.values(), strict=True):
             common = [token for token in ids if token in wanted]
             rows[[wanted[token] for token in common]] = [ids[token] for token in common]
-        # What stands in for a row that a source lacks: the base's, or else the mean of those that there are.
-        stand_ins = own.copy()
+        # A row that a source lacks is taken from the base, or else is the mean over the sources that have it.
+        fallbacks = own.copy()
         if base is not None:
-            stand_ins[np.ix_([name != base for name in names], own[names.index(base)] >= 0)] = -1
+            fallbacks[np.ix_([name != base for name in names], own[names.index(base)] >= 0)] = -1
         for token, row in output.tokens.items():
-            stand_ins[:, wanted[token]] = [self._row(token, row) if name == row.source else -1 for name in names]
+            fallbacks[:, wanted[token]] = [self._row(token, row) if name == row.source else -1 for name in names]
             if row.force:
                 own[:, wanted[token]] = -1
 
-        def in_order(place: int, source: Source) -> Source:
-            picks = np.where(own[place] >= 0, -1, stand_ins)
+        def remapped(place: int, source: Source) -> Source:
+            picks = np.where(own[place] >= 0, -1, fallbacks)
             picks[place] = np.maximum(picks[place], own[place])
             if source.config["vocab_size"] == size and np.array_equal(own[place], np.arange(tokens)):
                 return source
             tensors = {**source.tensors, **{key: self._gathered(key, picks, size) for key in source.by_token}}
             return source._replace(tensors=tensors, config=source.config | {"vocab_size": size})
 
-        return {name: in_order(place, source) for place, (name, source) in enumerate(self._sources.items())}
+        return {name: remapped(place, source) for place, (name, source) in enumerate(self._sources.items())}
 
     def _row(self, token: str, row: TokenRow) -> int:
         ids = self._ids[str(row.source)]

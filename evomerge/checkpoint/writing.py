@@ -1,4 +1,4 @@
-"""Writing a stock checkpoint, one tensor at a time."""
+"""Writes a standard transformers checkpoint, one tensor at a time."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from evomerge.checkpoint.tensors import FLOATS
 from evomerge.errors import InputError
 
 SHARD_BYTES = 5 * 10**9
-_OF_THE_SOURCE = ("dtype", "torch_dtype", "_name_or_path", "name_or_path", "auto_map")
+_SOURCE_ONLY_KEYS = ("dtype", "torch_dtype", "_name_or_path", "name_or_path", "auto_map")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -28,6 +28,10 @@ def write_checkpoint(
     config: dict[str, Any],
     aux_files: Mapping[str, bytes],
 ) -> None:
+    """Writes safetensors shards, the config and the auxiliary files, which appear in `folder` only when complete.
+
+    `compute` is called for one tensor name at a time, so the whole model is never in memory.
+    """
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     check_disk_space(folder, sum(sizes.values()))
     shards = _split(sizes)
@@ -46,17 +50,19 @@ def write_checkpoint(
 
 
 def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE}
+    kept = {key: value for key, value in config.items() if key not in _SOURCE_ONLY_KEYS}
     return {key: _without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def check_disk_space(folder: Path, needed: int) -> None:
+    """Raises if the disk that `folder` is or will be on has fewer than `needed` bytes free."""
     existing = next(place for place in (folder.resolve(), *folder.resolve().parents) if place.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise InputError(f"the model needs {needed / 1e9:.1f} GB, but {existing} has {free / 1e9:.1f} GB free")
 
 
 def check_unused(folder: Path) -> None:
+    """Raises unless `folder` is an empty folder or does not exist. A dangling link is refused too."""
     if os.path.islink(folder) and not os.path.exists(folder):
         raise InputError(f"{folder} is a link that leads nowhere; choose another --out")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -65,7 +71,7 @@ def check_unused(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose files appear in `folder` once all are written. That must be unused."""
+    """Yields an empty folder, whose files appear in `folder` once all are written. `folder` must be empty or absent."""
     check_unused(folder)
     with atomic_path(folder) as draft:
         draft.mkdir()

@@ -1,1 +1,1 @@
-"""A merge as a value, and the one way from that value to tensors."""
+"""Describes a merge as a graph of lazy tensors, and computes the merged weights from it."""

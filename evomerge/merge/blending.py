@@ -1,4 +1,4 @@
-"""How a blend becomes a model: which layers meet, and each tensor's term."""
+"""Turns a parameter-space merge into a lazy model: pairs the inputs' layers, and describes each merged tensor."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -16,16 +16,16 @@ from evomerge.merge.saved import Blend, Coefficient
 
 
 def resolve_blend(blend: Blend, models: Mapping[str, LazyModel], routed: str | None) -> LazyModel:
-    """The result keeps the path of the input `routed`, if there is one."""
-    models = {name: _cut(models[name], name, blend) for name in blend.inputs}
-    frame = models[routed or next(iter(blend.models))]
+    """Returns the lazy model of a blend, which keeps the layer path of the input named `routed`, if any."""
+    models = {name: _slice_layers(models[name], name, blend) for name in blend.inputs}
+    reference = models[routed or next(iter(blend.models))]
     if blend.layers is None:
-        stand_in = _along(frame, models[blend.base], frame) if blend.base else frame
-        models = {name: _along(frame, model, stand_in) for name, model in models.items()}
-    base, inputs = models[blend.base] if blend.base else frame, [models[name] for name in blend.models]
+        fallback = _align_layers(reference, models[blend.base], reference) if blend.base else reference
+        models = {name: _align_layers(reference, model, fallback) for name, model in models.items()}
+    base, inputs = models[blend.base] if blend.base else reference, [models[name] for name in blend.models]
     frozen = freeze_pattern(blend.freeze)
 
-    def part(layer: int | None, base_tensors: LazyTensors, input_tensors: list[LazyTensors]) -> LazyTensors:
+    def merge_group(layer: int | None, base_tensors: LazyTensors, input_tensors: list[LazyTensors]) -> LazyTensors:
         if any(
             [role for role, _ in lazy_tensors] != [role for role, _ in base_tensors] for lazy_tensors in input_tensors
         ):
@@ -33,31 +33,34 @@ def resolve_blend(blend: Blend, models: Mapping[str, LazyModel], routed: str | N
         lazy_tensors = []
         for (role, base_lazy), *versions in zip(base_tensors, *input_tensors, strict=True):
             name, others = str(TensorKey(layer, role)), tuple(lazy for _, lazy in versions)
-            lazy_tensors.append((role, base_lazy if frozen.search(name) else _lazy(blend, name, base_lazy, others)))
+            lazy_tensors.append(
+                (role, base_lazy if frozen.search(name) else _merge_tensor(blend, name, base_lazy, others))
+            )
         return tuple(lazy_tensors)
 
     layers = (
         layer._replace(
-            lazy_tensors=part(
+            lazy_tensors=merge_group(
                 slot, base.layers[slot].lazy_tensors, [model.layers[slot].lazy_tensors for model in inputs]
             )
         )
-        for slot, layer in enumerate(frame.layers)
+        for slot, layer in enumerate(reference.layers)
     )
-    return LazyModel(part(None, base.ends, [model.ends for model in inputs]), tuple(layers))
+    return LazyModel(merge_group(None, base.ends, [model.ends for model in inputs]), tuple(layers))
 
 
 def freeze_pattern(patterns: Iterable[str]) -> re.Pattern[str]:
-    """Finds the names that contain one of the patterns, in which * stands for anything."""
+    """Returns a regex that finds tensor names containing any of the patterns, in which * matches anything."""
     return re.compile("|".join(".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns) or "(?!)")
 
 
 @cache
 def mask_key(seed: int, source: str, tensor: str) -> int:
+    """Returns the int32 seed of the random DARE or DELLA mask for one tensor of one input."""
     return int.from_bytes(xxhash.xxh32_digest(f"{seed}\0{source}\0{tensor}".encode()), "big", signed=True)
 
 
-def _cut(model: LazyModel, name: str, blend: Blend) -> LazyModel:
+def _slice_layers(model: LazyModel, name: str, blend: Blend) -> LazyModel:
     if blend.layers is None:
         return model
     start, stop = blend.layers[name]
@@ -66,15 +69,18 @@ def _cut(model: LazyModel, name: str, blend: Blend) -> LazyModel:
     return LazyModel(model.ends, model.layers[start:stop])
 
 
-def _along(frame: LazyModel, model: LazyModel, stand_in: LazyModel) -> LazyModel:
-    """`model`'s version of the layer at each slot of `frame`, or `stand_in`'s where it has none."""
-    if model.origins == frame.origins:
+def _align_layers(reference: LazyModel, model: LazyModel, fallback: LazyModel) -> LazyModel:
+    """Returns `model` with its layers in the order of `reference`, and `fallback`'s layer where it lacks one."""
+    if model.origins == reference.origins:
         return model
     by_origin = {layer.origin: layer for layer in reversed(model.layers)}
-    return LazyModel(model.ends, tuple(by_origin.get(o, stand_in.layers[slot]) for slot, o in enumerate(frame.origins)))
+    return LazyModel(
+        model.ends, tuple(by_origin.get(o, fallback.layers[slot]) for slot, o in enumerate(reference.origins))
+    )
 
 
-def _lazy(blend: Blend, tensor: str, base: LazyTensor, inputs: tuple[LazyTensor, ...]) -> LazyTensor:
+def _merge_tensor(blend: Blend, tensor: str, base: LazyTensor, inputs: tuple[LazyTensor, ...]) -> LazyTensor:
+    """Returns the lazy merge of one tensor, or the first input itself where merging would change nothing."""
     method = METHODS[blend.method]
     used_base = base if blend.base and method.base != "unused" else None
     are_equal = all(lazy == (used_base or inputs[0]) for lazy in inputs)

@@ -1,4 +1,4 @@
-"""torch.compile, with a fallback for machines where it does not work."""
+"""Wraps torch.compile with a fallback for machines where it does not work."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar

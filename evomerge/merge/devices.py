@@ -1,4 +1,4 @@
-"""Which device to work on, and moving arrays there and back without waiting for it."""
+"""Chooses the device, and copies arrays to and from it without blocking."""
 
 import os
 import time
@@ -10,7 +10,8 @@ from evomerge.errors import InputError, error_context
 
 
 def choose_device(name: str | None) -> torch.device:
-    # Without this, memory that streamed tensors of many sizes have freed lies in pieces too small to use.
+    """Returns the device that `--device` names and makes it current. The default is a GPU, if there is one."""
+    # Without this, streaming tensors of many sizes fragments the CUDA allocator's memory.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     with error_context("--device", RuntimeError):
@@ -26,12 +27,13 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def enforce_limit(device: torch.device, usable_bytes: int) -> None:
+    """Caps the GPU memory that torch may allocate in this process. On a CPU it does nothing."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(usable_bytes / torch.cuda.mem_get_info(device)[1], device)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """To the device, without waiting for the work queued there."""
+    """Copies an array to the device, without waiting for the work queued there. On a CPU it shares the memory."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 

@@ -1,4 +1,4 @@
-"""Writing a merge's result as a checkpoint."""
+"""Writes the result of a merge as a checkpoint, and checks that its weights are finite."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,13 +41,14 @@ def export(
 
 
 def bytes_needed(sources: Sources, depth: int) -> int:
+    """Returns an upper bound on the bytes that the weights of a result with `depth` layers take on disk."""
     model = sources.models[sources.like]
     layer = max(LazyModel((), (layer,)).size for layer in model.layers)
     return (LazyModel(model.ends, ()).size + depth * layer + sources.template.carried_size) * sources.dtype.itemsize
 
 
 def require_finite(tensor: torch.Tensor, name: str, lazy: LazyTensor, sources: Sources) -> torch.Tensor:
-    """Returns the tensor that was computed from the term, if all its entries are finite."""
+    """Returns `tensor`, the value of `lazy`, if it is finite. Otherwise raises an error that names the cause."""
     if _is_finite(tensor):
         return tensor
     stored = list(dict.fromkeys(leaves(lazy)))
@@ -62,7 +63,10 @@ def require_finite(tensor: torch.Tensor, name: str, lazy: LazyTensor, sources: S
 
 
 def check_embeddings(sources: Sources) -> None:
-    """Refuses sources with NaN outside their layers. A rare token's row would not show in a search's scores."""
+    """Raises if a source has NaN or infinity outside its layers, such as in its embedding or head.
+
+    A bad row of a rare token would not show in a search's scores.
+    """
     for leaf in dict.fromkeys(
         leaf for model in sources.models.values() for _, lazy in model.ends for leaf in leaves(lazy)
     ):

@@ -1,6 +1,7 @@
-"""Folding hop scales into weights, so that a scaled path is a stock model.
+"""Folds a layer path's hop scales into the weights, so that the result runs in unmodified transformers.
 
-A norm removes the scale of its input, so scaling the stream by c equals dividing by c what each later layer adds.
+A norm removes the scale of its input, so scaling the residual stream by c equals dividing by c what each later layer
+adds to it.
 """
 
 import re
@@ -13,6 +14,7 @@ STREAM_RANGE = (0.1, 10.0)
 
 
 def fold_scales(model: LazyModel, family: str) -> LazyModel:
+    """Returns an equivalent model in which every hop scale is 1. `family` is the config's `model_type`."""
     if all(layer.scale == 1 for layer in model.layers):
         return model
     folding, layers, stream = scale_folding(family), [], 1.0

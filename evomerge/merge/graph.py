@@ -1,4 +1,4 @@
-"""A merge as a graph of named models: the sources, and the stages that are made from them."""
+"""Represents a merge as a graph of named models: the sources, and the stages that are made from them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ class MergeGraph:
 
     @property
     def result(self) -> LazyModel:
-        """The model of the last stage, as it would be written."""
+        """Returns the model of the last stage, as it would be written."""
         return self.sources.folded(self.models[self.stages[-1].name])
 
     @property
     def unchanged_source(self) -> str | None:
-        """The source whose weights the result has, if it is no merge at all."""
+        """Returns the name of the source that the result is identical to, or None if there is none."""
         result = self.result
         return next((name for name, model in self.sources.models.items() if model == result), None)
 
@@ -68,7 +68,7 @@ class MergeGraph:
         return self.sources.folded(self.resolve(stage))
 
     def first_with_a_path(self, names: Iterable[str]) -> str | None:
-        """Returns the first of these that has a searched path. A blend of them keeps that path and its scales."""
+        """Returns the first of these names whose model has a layer path. A blend keeps that path and its scales."""
         with_a_path = stages_with_a_path(self.stages)
         return next((name for name in names if name in with_a_path), None)
 

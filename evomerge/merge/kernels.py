@@ -1,4 +1,4 @@
-"""Running a formula over whole tensors: fused in one compiled pass, or uncompiled in pieces."""
+"""Runs a merge formula over whole tensors, either fused in one compiled pass or eagerly in chunks."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,31 +10,37 @@ from torch import Tensor
 from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.method import WEIGHTS, Formula, Operands
 
-# Pieces that stay in a CPU core's cache, or that keep a GPU busy without much scratch memory.
+# Entries per chunk: few enough to stay in a CPU core's cache, or enough to keep a GPU busy with little scratch memory.
 PIECE = {"cpu": 1 << 17, "cuda": 1 << 23}
-# About as many input entries as run uncompiled in the time that compiling takes.
+# The break-even point: about this many input entries can be merged eagerly in the time that compiling takes.
 WORTH_COMPILING = {"cpu": 3 * 10**9, "cuda": 10**10}
 _LEAST_TO_TUNE_ON = 1 << 16
 
 
 def blend(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
-    """`tensors` are the result's place, the base, the inputs and the maps."""
+    """Evaluates the formula into `tensors[0]`. The other tensors are the base, the inputs and the maps."""
     return tensors[0].copy_(_evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors[1:]))
 
 
 def reduce_sums(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
-    """The sum of each of the formula's tensors, in float64 so that their order does not show. There is no result."""
+    """Returns the sum of each tensor that the formula gives, in float64 so that summation order does not matter.
+
+    `tensors` are the base, the inputs and the maps, with no output tensor before them.
+    """
     parts = _evaluate(formula, numbers[WEIGHTS], numbers, keys, start, tensors)
     return torch.stack([part.sum(dtype=torch.float64) for part in parts])
 
 
 def weight_gradient(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
-    """As `blend`, but the first tensor is a gradient of the result, and that of the weights is returned."""
+    """Returns the gradient of the merge weights, given that of the merged tensor in `tensors[0]`.
 
-    def along_gradient(weights: Tensor) -> Tensor:
+    The other tensors are as for `blend`.
+    """
+
+    def dot_with_gradient(weights: Tensor) -> Tensor:
         return (_evaluate(formula, weights, numbers, keys, start, tensors[1:]) * tensors[0]).sum()
 
-    return torch.func.grad(along_gradient)(numbers[WEIGHTS])
+    return torch.func.grad(dot_with_gradient)(numbers[WEIGHTS])
 
 
 def _evaluate(
@@ -47,22 +53,29 @@ def _evaluate(
 
 
 class Kernel:
-    """Runs one of the functions above, and compiles a variant once it has been used enough to pay for that."""
+    """Runs `blend`, `reduce_sums` or `weight_gradient`, and compiles a variant once its use pays for compiling."""
 
     def __init__(self, function: Callable[..., Tensor], compiled: bool | None = None, reuse: int = 1) -> None:
-        """`compiled` settles the choice beforehand. A variant is expected to do `reuse` times its work so far again."""
-        self._function, self._settled, self._reuse = function, compiled, reuse
+        """Takes `compiled` to force compiling on or off, and otherwise decides from the work done.
+
+        Each variant (a formula and its dtypes) is expected to do `reuse` times its work so far again.
+        """
+        self._function, self._force_compiled, self._reuse = function, compiled, reuse
         self._compiled: Compiled[list[Tensor]] | None = None
         self._entries_done = Counter[Any]()
 
     def __call__(self, formula: Formula, numbers: Tensor, keys: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-        """The function's result for each piece."""
+        """Returns the function's result for each chunk. A compiled pass is a single chunk."""
         size, device = tensors[0].numel(), tensors[0].device.type
         variant = (formula, *(tensor.dtype for tensor in tensors))
         self._entries_done[variant] += size * len(keys) * self._reuse
-        is_worth_it = self._entries_done[variant] > WORTH_COMPILING[device] if self._settled is None else self._settled
+        should_compile = (
+            self._entries_done[variant] > WORTH_COMPILING[device]
+            if self._force_compiled is None
+            else self._force_compiled
+        )
 
-        def in_pieces() -> list[Tensor]:
+        def in_chunks() -> list[Tensor]:
             flat, step = [tensor.detach().view(-1) for tensor in tensors], PIECE[device]
             return [
                 self._function(formula, numbers, keys, start, [tensor[start : start + step] for tensor in flat])
@@ -70,12 +83,12 @@ class Kernel:
             ]
 
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
-        if not is_worth_it or size < (2 if self._compiled and self._settled is None else _LEAST_TO_TUNE_ON):
-            return in_pieces()
+        if not should_compile or size < (2 if self._compiled and self._force_compiled is None else _LEAST_TO_TUNE_ON):
+            return in_chunks()
         # Without this option a GPU fuses multiply and add, which rounds differently.
         self._compiled = self._compiled or Compiled(_fused, dynamic=False, options={"emulate_precision_casts": True})
         arguments = formula, numbers.detach(), keys.detach(), _in_rows(tensors)
-        return self._compiled(self._function, *arguments, fallback=in_pieces)
+        return self._compiled(self._function, *arguments, fallback=in_chunks)
 
 
 def _fused(
@@ -87,7 +100,7 @@ def _fused(
 
 
 def _in_rows(tensors: list[Tensor]) -> list[Tensor]:
-    """Any number of rows of 16: one kernel then serves all sizes, and still knows that it may use wide loads."""
+    """Views the tensors as rows of 16 where possible, so that one kernel serves all sizes and can use wide loads."""
     width = 1 if tensors[0].numel() % 16 else 16
     # Detached, or the compiler would tell views apart by the shapes that they were taken from.
     rows = [tensor.view(-1, width).detach() for tensor in tensors]

@@ -1,4 +1,4 @@
-"""A model as a hashable value: for each tensor, a term that says how to compute it."""
+"""Defines lazy tensors and models: hashable values that say how to compute weights, without holding them."""
 
 import math
 from collections.abc import Iterator
@@ -11,19 +11,22 @@ from evomerge.checkpoint.tensors import StoredTensor, TensorKey
 
 
 class MergedTensor(NamedTuple):
+    """Describes the tensor that a merge method computes from its inputs and an optional base."""
+
     method: str
     base: "LazyTensor | None"
     inputs: tuple["LazyTensor", ...]
-    settings: tuple[tuple[str, Any], ...]  # the method's parameters; a tuple for one that each input has
-    mask_keys: tuple[int, ...]
+    settings: tuple[tuple[str, Any], ...]  # the method's parameters; a per-input one is a tuple
+    mask_keys: tuple[int, ...]  # the seed of each input's random mask
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the merged tensor, which is that of its inputs."""
         return self.inputs[0].shape
 
 
 class ScaledTensor(NamedTuple):
-    """(term + offset) · factor − offset."""
+    """Describes the tensor (lazy + offset) · factor − offset, which has a hop scale folded in."""
 
     lazy: "LazyTensor"
     factor: float
@@ -31,46 +34,54 @@ class ScaledTensor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the shape of the tensor that is scaled."""
         return self.lazy.shape
 
 
 LazyTensor = SourceTensor | MergedTensor | ScaledTensor
-LazyTensors = tuple[tuple[str, LazyTensor], ...]  # by role
+LazyTensors = tuple[tuple[str, LazyTensor], ...]  # pairs of a `TensorKey.role` and its tensor
 
 
 class LazyLayer(NamedTuple):
+    """Holds the lazy tensors of one decoder layer, with its per-layer config values and its hop scale."""
+
     lazy_tensors: LazyTensors
     origin: int  # its index in the source that it comes from
     traits: Traits
-    scale: float = 1.0  # of the hop into it
+    scale: float = 1.0  # multiplies the hidden state that enters this layer
 
 
 class LazyModel(NamedTuple):
+    """Holds a model as lazy tensors. `ends` are those outside the layers: embeddings, final norm and head."""
+
     ends: LazyTensors
     layers: tuple[LazyLayer, ...]
     owner: str | None = None  # the source whose own config and tokenizer it runs with, if not the result's
 
     def items(self) -> Iterator[tuple[TensorKey, LazyTensor]]:
+        """Yields the key and the lazy tensor of every weight, starting with those outside the layers."""
         yield from ((TensorKey(None, role), lazy) for role, lazy in self.ends)
         for index, layer in enumerate(self.layers):
             yield from ((TensorKey(index, role), lazy) for role, lazy in layer.lazy_tensors)
 
     @property
     def origins(self) -> list[int]:
+        """Returns the index that each layer has in the source that it comes from."""
         return [layer.origin for layer in self.layers]
 
     @property
     def size(self) -> int:
+        """Returns the number of parameters, counting a repeated tensor each time it is used."""
         return sum(numel(lazy) for _, lazy in self.items())
 
     @property
     def distinct_size(self) -> int:
-        """The number of parameters, with a tensor that is used twice counted once."""
+        """Returns the number of parameters, counting a repeated tensor once."""
         return sum(map(numel, {lazy for _, lazy in self.items()}))
 
 
 def leaves(lazy: Any) -> Iterator[StoredTensor]:
-    """Yields the stored tensors that a term is computed from."""
+    """Yields the stored tensors that a lazy tensor is computed from."""
     if isinstance(lazy, StoredTensor):
         yield lazy
     elif isinstance(lazy, RemappedRows):
@@ -80,4 +91,5 @@ def leaves(lazy: Any) -> Iterator[StoredTensor]:
 
 
 def numel(lazy: LazyTensor) -> int:
+    """Returns the number of entries of a lazy tensor, without computing it."""
     return math.prod(lazy.shape)

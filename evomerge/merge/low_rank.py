@@ -1,4 +1,4 @@
-"""A merged matrix as its base plus two thin factors."""
+"""Extracts LoRA factors from a merged matrix, so that it can be written as its base plus an adapter."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,9 +16,11 @@ DEFAULT_RANK = 32
 
 
 class Approximation(NamedTuple):
+    """Holds the LoRA factors of one matrix, and how much of its difference from the base they miss."""
+
     factors: LoraFactors
-    change: float  # the squared size of the true change
-    missed: float  # and of what the factors leave out
+    change: float  # the squared Frobenius norm of the true difference
+    missed: float  # the squared Frobenius norm of what the factors leave out
 
 
 def factorise(
@@ -28,19 +30,20 @@ def factorise(
     rank: int | None,
     check: Callable[[torch.Tensor], torch.Tensor],
 ) -> Approximation:
-    """Exact where the term is a weighted sum of plain adapters on the base, and `rank` allows it.
+    """Returns LoRA factors of `lazy` minus `base`, by truncated SVD where they cannot be exact.
 
-    `check` refuses what is not finite, before a decomposition would fail on it.
+    They are exact if `lazy` is a weighted sum of LoRA adapters (without DoRA) on the base, and `rank` allows it.
+    `check` raises on values that are not finite, before a decomposition would fail on them.
     """
-    shares = _shares(lazy, base)
+    shares = _adapter_coefficients(lazy, base)
     if shares is None:
         change = check(materializer.build(lazy).float() - materializer.operand(base))
         rank = min(rank or DEFAULT_RANK, *change.shape)
         with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if change.is_cuda else []):
             torch.manual_seed(0)
-            left, sizes, right = torch.svd_lowrank(change, min(2 * rank + 16, *change.shape), niter=6)
-        factors = _balanced(left[:, :rank], sizes[:rank], right[:, :rank].T)
-        return Approximation(factors, _energy(change), _energy(change.addmm_(*factors, alpha=-1)))
+            left, singular_values, right = torch.svd_lowrank(change, min(2 * rank + 16, *change.shape), niter=6)
+        factors = _balanced_factors(left[:, :rank], singular_values[:rank], right[:, :rank].T)
+        return Approximation(factors, _squared_norm(change), _squared_norm(change.addmm_(*factors, alpha=-1)))
 
     lora_Bs, lora_As = [], []
     for adapter, share in shares.items():
@@ -50,14 +53,15 @@ def factorise(
         lora_As.append(lora_A)
     exact = LoraFactors(check(torch.cat(lora_Bs, 1)), check(torch.cat(lora_As)))
     (outer, left), (inner, right) = torch.linalg.qr(exact.lora_B), torch.linalg.qr(exact.lora_A.T)
-    left, sizes, right = torch.linalg.svd(left @ right.T, full_matrices=False)
+    left, singular_values, right = torch.linalg.svd(left @ right.T, full_matrices=False)
     if rank is None or rank >= len(exact.lora_A):
-        return Approximation(exact, _energy(sizes), 0.0)
-    factors = _balanced(outer @ left[:, :rank], sizes[:rank], right[:rank] @ inner.T)
-    return Approximation(factors, _energy(sizes), _energy(sizes[rank:]))
+        return Approximation(exact, _squared_norm(singular_values), 0.0)
+    factors = _balanced_factors(outer @ left[:, :rank], singular_values[:rank], right[:rank] @ inner.T)
+    return Approximation(factors, _squared_norm(singular_values), _squared_norm(singular_values[rank:]))
 
 
-def _shares(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor, float] | None:
+def _adapter_coefficients(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor, float] | None:
+    """Returns each adapter's coefficient if `lazy` is the base plus a weighted sum of LoRA updates, else None."""
     if lazy == base:
         return {}
     if isinstance(lazy, LoraTensor):
@@ -70,15 +74,15 @@ def _shares(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor, float] | Non
         return None
     total = Counter[LoraTensor]()
     for part, share in parts:
-        if (inner := _shares(part, base)) is None:
+        if (inner := _adapter_coefficients(part, base)) is None:
             return None
         total.update({adapter: share * each for adapter, each in inner.items()})
     return dict(total)
 
 
-def _balanced(left: torch.Tensor, sizes: torch.Tensor, right: torch.Tensor) -> LoraFactors:
-    return LoraFactors(left * sizes.sqrt(), sizes.sqrt()[:, None] * right)
+def _balanced_factors(left: torch.Tensor, singular_values: torch.Tensor, right: torch.Tensor) -> LoraFactors:
+    return LoraFactors(left * singular_values.sqrt(), singular_values.sqrt()[:, None] * right)
 
 
-def _energy(tensor: torch.Tensor) -> float:
+def _squared_norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) ** 2

@@ -1,4 +1,4 @@
-"""Terms to tensors: the one way, for searching and for writing."""
+"""Computes real tensors from lazy ones. Searching and exporting both use this code."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from evomerge.merge.methods import METHODS
 
 
 class Statistic(NamedTuple):
-    """Names the value of `function(base, inputs, *arguments)`, which no gene changes."""
+    """Identifies in a cache the value of `function(base, inputs, *arguments)`, which no searched parameter changes."""
 
     function: Callable[..., Any]
     base: LazyTensor | None
@@ -27,7 +27,7 @@ class Statistic(NamedTuple):
 
 
 class Materializer:
-    """Computes a term from the files each time, and so holds only a few tensors. A subclass may keep operands."""
+    """Computes lazy tensors from the files on each call, and so holds few tensors. A subclass may cache operands."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, reuse: int = 1) -> None:
         self.device, self.dtype = device, dtype
@@ -35,11 +35,11 @@ class Materializer:
         self._statistics: dict[Statistic, Any] = {}
 
     def operand(self, lazy: LazyTensor) -> Tensor:
-        """A term that another is computed from. A stored tensor keeps its own dtype."""
+        """Returns the value of a lazy tensor that another is computed from. A stored tensor keeps its own dtype."""
         return lazy.read().to(self.device) if isinstance(lazy, StoredTensor) else self.build(lazy)
 
     def build(self, lazy: LazyTensor) -> Tensor:
-        """The term's value in the output dtype."""
+        """Returns the value of a lazy tensor, on the device and in the output dtype."""
         if isinstance(lazy, MergedTensor):
             out = torch.empty(lazy.shape, dtype=self.dtype, device=self.device)
             self.blend_into([(lazy, out)])
@@ -59,35 +59,40 @@ class Materializer:
         return value.to(self.dtype)
 
     def blend_into(self, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> None:
+        """Computes each merged tensor into the output tensor that it is paired with."""
         self.run(self._blend, jobs)
 
     def run(self, kernel: kernels.Kernel, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> list[list[Tensor]]:
-        """Runs the kernel for these terms, each with its first tensor. Their coefficients travel together."""
+        """Runs the kernel for each job, and returns each job's results by chunk.
+
+        A job is a merged tensor and the kernel's first tensor: the output, or a gradient. The coefficients of all jobs
+        are uploaded in one copy.
+        """
         if not jobs:
             return []
-        passes = [METHODS[lazy.method].plan(_Inputs(self, lazy)) for lazy, _ in jobs]
+        plans = [METHODS[lazy.method].plan(_Inputs(self, lazy)) for lazy, _ in jobs]
         most = max(len(lazy.inputs) for lazy, _ in jobs)
         table = np.zeros((len(jobs), ROWS + 1, most + -most % 4), np.float32)  # padded, to keep each row aligned
-        for rows, (lazy, _), each in zip(table, jobs, passes, strict=True):
-            rows[: len(each.numbers), : len(lazy.inputs)] = each.numbers or 0
+        for rows, (lazy, _), plan in zip(table, jobs, plans, strict=True):
+            rows[: len(plan.numbers), : len(lazy.inputs)] = plan.numbers or 0
             rows.view(np.int32)[ROWS, : len(lazy.inputs)] = lazy.mask_keys
         uploaded, results = upload(table, self.device), []
-        for (lazy, first), each, numbers, keys in zip(
-            jobs, passes, uploaded[:, :ROWS, :most], uploaded[:, ROWS, :most].view(torch.int32), strict=True
+        for (lazy, first), plan, numbers, keys in zip(
+            jobs, plans, uploaded[:, :ROWS, :most], uploaded[:, ROWS, :most].view(torch.int32), strict=True
         ):
             if len(lazy.inputs) < most:
                 numbers, keys = numbers[:, : len(lazy.inputs)], keys[: len(lazy.inputs)]
             inputs = [self.operand(each) for each in lazy.inputs]
-            maps = [self._on_device(each_map).expand(lazy.shape).contiguous() for each_map in each.maps()]
+            maps = [self._on_device(each_map).expand(lazy.shape).contiguous() for each_map in plan.maps()]
             operands = [self.operand(lazy.base) if lazy.base else inputs[0], *inputs, *maps]
-            if each.reduction:
-                sums = torch.stack(self._reduce(each.reduction.parts, numbers, keys, operands)).sum(0)
-                numbers[REDUCED] = each.reduction.finish(sums)
-            results.append(kernel(each.formula, numbers, keys, [first, *operands]))
+            if plan.reduction:
+                sums = torch.stack(self._reduce(plan.reduction.parts, numbers, keys, operands)).sum(0)
+                numbers[REDUCED] = plan.reduction.finish(sums)
+            results.append(kernel(plan.formula, numbers, keys, [first, *operands]))
         return results
 
     def measure(self, statistic: Statistic) -> Any:
-        """Returns the statistic's value, which is computed only if it has not been kept."""
+        """Returns the statistic's value, which is computed only if it is not cached."""
         if (value := self._recall(statistic)) is None:
             function, base, inputs, arguments = statistic
             value = function(base and self.operand(base), [self.operand(each) for each in inputs], *arguments)
@@ -98,7 +103,7 @@ class Materializer:
         return self._statistics.get(statistic)
 
     def _remember(self, statistic: Statistic, value: Any) -> Any:
-        """Keeps only small values: a tensor has an entry for each of its inputs' entries."""
+        """Caches the value unless it is a tensor, which has as many entries as the weights themselves."""
         if isinstance(value, Tensor):
             return value.to(self.device)
         self._statistics[statistic] = value
@@ -109,6 +114,8 @@ class Materializer:
 
 
 class _Inputs:
+    """Implements `Inputs` for one merged tensor, with the materializer's cache of statistics."""
+
     def __init__(self, materializer: Materializer, lazy: MergedTensor) -> None:
         self._materializer, self._lazy = materializer, lazy
         self.settings: Any = dict(lazy.settings)

@@ -1,4 +1,4 @@
-"""A merge as `merge.yaml` holds it."""
+"""Defines the schema of `merge.yaml`, which records a merge so that it can be rebuilt."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -17,7 +17,7 @@ from evomerge.merge.method import Parameter, Value
 from evomerge.merge.methods import METHODS
 
 FORMAT = 1
-Coefficient = Value | dict[str, Value]  # one for all tensors, or one for each
+Coefficient = Value | dict[str, Value]  # one value for all tensors, or one for each tensor name
 
 
 def _known_method(name: str) -> str:
@@ -30,13 +30,17 @@ MethodName = Annotated[str, AfterValidator(_known_method)]
 
 
 def check_inputs(method: str, count: int) -> None:
+    """Raises ValueError if the merge method does not take this number of models."""
     fewest, most = METHODS[method].inputs
     if not fewest <= count <= (most or count):
         raise ValueError(f"{method} takes {'exactly' if most else 'at least'} {fewest} models, not {count}")
 
 
 def validate_parameters(method: str, given: Mapping[str, Any], per_input: bool | None = None) -> dict[str, Any]:
-    """The values of a method's parameters, each as its proper type."""
+    """Returns the given parameters of a method, each parsed to its type, or raises ValueError.
+
+    With `per_input` set, only the per-input (True) or only the shared (False) parameters are accepted.
+    """
     known = {name: each for name, each in METHODS[method].parameters.items() if per_input in (None, each.per_input)}
     values = {}
     for name, value in given.items():
@@ -62,7 +66,7 @@ def _adapter(is_switch: bool, limits: tuple[float, float] | None, choices: tuple
 
 
 class Blend(Settings):
-    """A merge in parameter space. `models` holds each input's own parameters, and `parameters` those of all."""
+    """Describes a merge in parameter space. `models` holds per-input parameters, and `parameters` the shared ones."""
 
     name: str
     space: Literal["parameters"] = "parameters"
@@ -70,7 +74,7 @@ class Blend(Settings):
     base: str | None = None
     seed: int = 0
     freeze: tuple[str, ...] = ()
-    # For each input and the base, the range of its layers to blend; the result then has only so many.
+    # For each input and the base, the range of its layers to blend; the result has only those layers.
     layers: dict[str, tuple[NonNegativeInt, NonNegativeInt]] | None = None
     parameters: dict[str, Coefficient] = Field(default_factory=dict)
     models: dict[str, dict[str, Coefficient]]
@@ -91,11 +95,12 @@ class Blend(Settings):
 
     @property
     def inputs(self) -> list[str]:
+        """Returns the names of the models that are merged, then that of the base if there is one."""
         return [*self.models, *([self.base] if self.base else [])]
 
 
 class Hop(NamedTuple):
-    """The hidden state is multiplied by `scale`, then enters this layer of this model."""
+    """Describes one step of a path: the hidden state is multiplied by `scale`, then enters this layer of this model."""
 
     model: str
     layer: NonNegativeInt
@@ -103,7 +108,10 @@ class Hop(NamedTuple):
 
 
 class LayerPath(Settings):
-    """A merge in data-flow space. `ends` gives the embeddings and, unless `exit` does, the final norm and the head."""
+    """Describes a merge in data-flow space, which stacks layers of several models (a frankenmerge).
+
+    `ends` names the model that gives the embeddings and, unless `exit` names another, the final norm and the head.
+    """
 
     name: str
     space: Literal["data_flow"] = "data_flow"
@@ -119,11 +127,12 @@ class LayerPath(Settings):
 
     @property
     def inputs(self) -> list[str]:
+        """Returns the names of the models that give the embeddings, the head and each layer, with repeats."""
         return [self.ends, self.exit or self.ends, *(hop.model for hop in self.path)]
 
 
 class Unchanged(Settings):
-    """A stage that found nothing better than one of its inputs."""
+    """Records a stage that found nothing better than one of its inputs, and passes that input on."""
 
     name: str
     space: Literal["unchanged"] = "unchanged"
@@ -131,6 +140,7 @@ class Unchanged(Settings):
 
     @property
     def inputs(self) -> list[str]:
+        """Returns the name of the model that is passed on, as a list."""
         return [self.model]
 
 
@@ -138,16 +148,19 @@ SavedStage = Blend | LayerPath | Unchanged
 
 
 class StageNode(Protocol):
-    """A stage of a recipe or of a saved merge, as a node in the graph of stages."""
+    """Describes a stage of a recipe or of a saved merge as a node in the graph of stages."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Returns the name by which later stages refer to this one."""
 
     @property
-    def space(self) -> str: ...
+    def space(self) -> str:
+        """Returns the kind of stage, such as "parameters" or "data_flow"."""
 
     @property
-    def inputs(self) -> list[str]: ...
+    def inputs(self) -> list[str]:
+        """Returns the names of the sources and stages that this stage uses."""
 
 
 def graph_faults(sources: Iterable[str], stages: Sequence[StageNode]) -> Iterator[Fault]:
@@ -176,6 +189,8 @@ def stages_with_a_path(stages: Iterable[StageNode]) -> set[str]:
 
 
 class SavedMerge(Settings):
+    """Holds a whole `merge.yaml`: the pinned sources, the stages and the output settings."""
+
     format: int
     sources: dict[str, Location] = Field(min_length=1)
     base: str | None = None  # the source that the others were tuned from
@@ -201,10 +216,11 @@ class SavedMerge(Settings):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads and validates a `merge.yaml`."""
         return Validation(cls, read_yaml(path, room=ROOM_FOR_A_MERGE)).validated()
 
     def every_location(self) -> dict[str, Location]:
-        """The sources, and as NAME.base an adapter's base that is not one of them."""
+        """Returns the sources' locations by name, and as NAME.base each adapter's base that is not a source."""
         named = dict(self.sources)
         for name, location in self.sources.items():
             if location.base and location.base not in named.values():
@@ -212,12 +228,15 @@ class SavedMerge(Settings):
         return named
 
     def with_locations(self, change: Callable[[Location], Location]) -> "SavedMerge":
+        """Returns a copy with `change` applied to the location of every source and of every adapter's base."""
+
         def changed(location: Location) -> Location:
             return change(location).model_copy(update={"base": location.base and changed(location.base)})
 
         return self.model_copy(update={"sources": {name: changed(each) for name, each in self.sources.items()}})
 
     def to_yaml(self) -> str:
+        """Returns the text of `merge.yaml`."""
         document = self.model_dump(mode="json", exclude_none=True)
         document["output"] = self.output.model_dump(mode="json", exclude_defaults=True)
         return to_yaml(document)

@@ -1,4 +1,4 @@
-"""The source models of a merge, brought to one vocabulary and one kind of head."""
+"""Holds the source models of a merge, aligned to one vocabulary and to either tied or untied heads."""
 
 from collections.abc import Mapping
 
@@ -32,7 +32,7 @@ class Sources:
 
     @property
     def locations(self) -> dict[str, Location]:
-        """Says where each source lies, pinned to its content."""
+        """Returns the location of each source, pinned to its revision or fingerprint."""
         return {name: source.location for name, source in self.aligned.items()}
 
     def check_unchanged(self) -> None:
@@ -70,7 +70,10 @@ class Sources:
 
 
 def default_like(sources: Mapping[str, Source], prefers_chat: bool) -> str:
-    """Returns whose config the result takes: a vision-language model, else if asked a chat model, else the first."""
+    """Returns the name of the source whose config the result takes by default.
+
+    A vision-language model comes first, then a chat model if `prefers_chat` is set, then the first source.
+    """
 
     def rank(name: str) -> tuple[bool, bool]:
         return sources[name].vlm is not None, prefers_chat and sources[name].aux_files.chat_template is not None

@@ -1,4 +1,4 @@
-"""The merge methods. Each module here names its own in `METHODS`, so a new method is one new file."""
+"""Collects the merge methods. Each module here lists its own in `METHODS`, so a new method is one new file."""
 
 from importlib import import_module
 from pkgutil import iter_modules

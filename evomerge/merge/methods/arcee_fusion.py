@@ -1,4 +1,4 @@
-"""Arcee Fusion: the first model, with the second's entries wherever the change is an outlier in importance."""
+"""Implements mergekit's Arcee Fusion: the first model, with the second's entries where importance is an outlier."""
 
 import numpy as np
 import torch
@@ -12,8 +12,11 @@ def _plan(x: Inputs) -> KernelPlan:
 
 
 def _is_important(_: None, inputs: list[Tensor]) -> Tensor:
-    """An entry's importance is its change, times the KL divergence between the softmaxes of its two rows."""
-    # Rounding decides much of so small a divergence, so it is always taken on the CPU.
+    """Returns a mask of the entries whose importance is at least 1.5 interquartile ranges above the median.
+
+    An entry's importance is its absolute change times the KL divergence between the softmaxes of its two rows.
+    """
+    # So small a divergence is sensitive to rounding, so it is always computed on the CPU.
     first, second = (tensor.cpu().float() for tensor in inputs)
     old, new = first.softmax(-1).add_(1e-8), second.softmax(-1).add_(1e-8)
     importance = (second - first).abs_().mul_((new / old).log_().mul_(new).sum(-1, keepdim=True))

@@ -1,4 +1,7 @@
-"""Methods that follow from lengths and angles. Each is a weighted sum whose shares come from the inner products."""
+"""Implements SLERP, NuSLERP, Multi-SLERP, the Karcher mean and Model Stock.
+
+Each is a weighted sum whose coefficients come from the inputs' inner products.
+"""
 
 import math
 from itertools import combinations
@@ -13,37 +16,47 @@ _TINY = 1e-8
 
 
 def _slerp(x: Inputs) -> KernelPlan:
-    return _mix(x, _on_the_arc(x.measure(inner_products, "whole"), x.settings["t"], straight_beyond=0.9995))
+    """Plans SLERP, the spherical linear interpolation of two models (Shoemake, 1985)."""
+    return _weighted_sum_plan(
+        x, _slerp_coefficients(x.measure(inner_products, "whole"), x.settings["t"], lerp_threshold=0.9995)
+    )
 
 
 def _nuslerp(x: Inputs) -> KernelPlan:
+    """Plans mergekit's NuSLERP: SLERP by relative weights, on task vectors if there is a base."""
     (first, second), settings = x.settings["weight"], x.settings
     t = 0.5 if abs(first + second) < 1e-6 else second / (first + second)
     lines: Lines = "whole" if settings["nuslerp_flatten"] else "columns" if settings["nuslerp_row_wise"] else "rows"
-    return _mix(x, _on_the_arc(x.measure(inner_products, lines), t, straight_beyond=1 - 1e-9), lines)
+    return _weighted_sum_plan(
+        x, _slerp_coefficients(x.measure(inner_products, lines), t, lerp_threshold=1 - 1e-9), lines
+    )
 
 
-def _on_the_arc(products: np.ndarray, t: float, straight_beyond: float) -> np.ndarray:
+def _slerp_coefficients(products: np.ndarray, t: float, lerp_threshold: float) -> np.ndarray:
+    """Returns the two SLERP coefficients of each line, or linear ones where |cosine| exceeds `lerp_threshold`."""
     lengths = np.maximum(_lengths(products), _TINY)
     cosine = products[:, 0, 1:] / lengths.prod(1, keepdims=True)
-    is_straight, steps = np.abs(cosine) > straight_beyond, np.array([1 - t, t])
-    angle = np.arccos(np.where(is_straight, 0, cosine))
-    return np.where(is_straight, steps, np.sin(steps * angle) / np.sin(angle))
+    use_lerp, steps = np.abs(cosine) > lerp_threshold, np.array([1 - t, t])
+    angle = np.arccos(np.where(use_lerp, 0, cosine))
+    return np.where(use_lerp, steps, np.sin(steps * angle) / np.sin(angle))
 
 
 def _multislerp(x: Inputs) -> KernelPlan:
-    """The weighted mean of the directions, at the weighted mean of the lengths."""
+    """Plans Multi-SLERP: the weighted mean of the directions, scaled to the weighted mean of the lengths."""
     (products,), weights = x.measure(inner_products, "whole"), np.array(x.settings["weight"])
     if x.count == 1:
-        return _mix(x, np.ones((1, 1)))
+        return _weighted_sum_plan(x, np.ones((1, 1)))
     weights = weights / (weights.sum() or 1) if x.settings["normalize"] else weights
     direction = weights / (_lengths(products) + _TINY)
     size = _length(direction, products)
-    return _mix(x, (weights if size < _TINY else direction / size * (weights @ _lengths(products)))[None])
+    return _weighted_sum_plan(x, (weights if size < _TINY else direction / size * (weights @ _lengths(products)))[None])
 
 
 def _karcher(x: Inputs) -> KernelPlan:
-    """The direction with the least squared angles to the inputs', found by steps along the sphere."""
+    """Plans the Karcher mean (Karcher, 1977): the direction with the least squared angles to the inputs.
+
+    It is found by gradient steps along the sphere.
+    """
     (products,), weights, tolerance = (
         x.measure(inner_products, "whole"),
         np.array(x.settings["weight"]),
@@ -51,53 +64,56 @@ def _karcher(x: Inputs) -> KernelPlan:
     )
     weights = weights / weights.sum() if weights.sum() else np.full(x.count, 1 / x.count)
     lengths = _lengths(products)
-    pulls = weights * (lengths > tolerance)
-    if not pulls.sum():
-        return _mix(x, np.zeros((1, x.count)))
-    units, pulls = np.diag(1 / np.maximum(lengths, tolerance)), pulls / pulls.sum()
-    mean = pulls @ units
-    mean = mean / size if (size := _length(mean, products)) >= tolerance else units[np.flatnonzero(pulls)[0]]
+    active_weights = weights * (lengths > tolerance)
+    if not active_weights.sum():
+        return _weighted_sum_plan(x, np.zeros((1, x.count)))
+    units, active_weights = np.diag(1 / np.maximum(lengths, tolerance)), active_weights / active_weights.sum()
+    mean = active_weights @ units
+    mean = mean / size if (size := _length(mean, products)) >= tolerance else units[np.flatnonzero(active_weights)[0]]
     for _ in range(int(x.settings["max_iter"])):
         cosines = np.clip(units @ products @ mean, -1, 1)
-        tangent = pulls / np.sinc(np.arccos(cosines) / np.pi).clip(_TINY) @ (units - np.outer(cosines, mean))
+        tangent = active_weights / np.sinc(np.arccos(cosines) / np.pi).clip(_TINY) @ (units - np.outer(cosines, mean))
         if (step := _length(tangent, products)) < tolerance:
             break
         mean = math.cos(step) * mean + math.sin(step) / step * tangent
         mean /= _length(mean, products)
-    return _mix(x, (mean * (weights @ lengths))[None])
+    return _weighted_sum_plan(x, (mean * (weights @ lengths))[None])
 
 
 def _model_stock(x: Inputs) -> KernelPlan:
-    """The further the task vectors agree, the nearer to their mean; else the nearer to the base."""
+    """Plans Model Stock (Jang et al., 2024, "Model Stock: All we need is just a few fine-tuned models").
+
+    The more the task vectors agree, the nearer the result is to their mean, and otherwise to the base.
+    """
     lines: Lines = "rows" if x.settings["filter_wise"] else "whole"
     products = x.measure(inner_products, lines)
     lengths, pairs = _lengths(products), combinations(range(x.count), 2)
     cosine = np.mean([products[:, i, j] / np.maximum(lengths[:, i] * lengths[:, j], 1e-6) for i, j in pairs], 0)
     divisor = 1 + (x.count - 1) * cosine
-    share = np.divide(cosine, divisor, out=np.zeros_like(cosine), where=np.abs(divisor) >= 1e-6)
-    return _mix(x, share[:, None].repeat(x.count, 1), lines)
+    coefficient = np.divide(cosine, divisor, out=np.zeros_like(cosine), where=np.abs(divisor) >= 1e-6)
+    return _weighted_sum_plan(x, coefficient[:, None].repeat(x.count, 1), lines)
 
 
 def _lengths(products: np.ndarray) -> np.ndarray:
     return np.sqrt(np.diagonal(products, axis1=-2, axis2=-1))
 
 
-def _length(shares: np.ndarray, products: np.ndarray) -> float:
-    return math.sqrt(max(0, shares @ products @ shares))
+def _length(coefficients: np.ndarray, products: np.ndarray) -> float:
+    return math.sqrt(max(0, coefficients @ products @ coefficients))
 
 
-def _mix(x: Inputs, shares: np.ndarray, lines: Lines = "whole") -> KernelPlan:
-    """`shares` is [lines, inputs]."""
-    if len(shares) == 1:
-        return KernelPlan(Formula(_sum, (x.has_base,)), shares.tolist())
+def _weighted_sum_plan(x: Inputs, coefficients: np.ndarray, lines: Lines = "whole") -> KernelPlan:
+    """Plans a weighted sum of the inputs or their task vectors. `coefficients` has the shape [lines, inputs]."""
+    if len(coefficients) == 1:
+        return KernelPlan(Formula(_sum, (x.has_base,)), coefficients.tolist())
     shape = (*x.shape[:-1], 1) if lines == "rows" else (1, *x.shape[1:])
-    maps = [each.astype(np.float32).reshape(shape) for each in shares.T]
+    maps = [each.astype(np.float32).reshape(shape) for each in coefficients.T]
     return KernelPlan(Formula(_sum, (x.has_base,)), maps=lambda: maps)
 
 
 def _sum(x: Operands, has_base: bool) -> Tensor:
-    shares, vectors = x.maps or x.weights.unbind(), x.task_vectors() if has_base else x.inputs
-    total = add_up([vector * shares[i] for i, vector in enumerate(vectors)])
+    coefficients, vectors = x.maps or x.weights.unbind(), x.task_vectors() if has_base else x.inputs
+    total = add_up([vector * coefficients[i] for i, vector in enumerate(vectors)])
     return x.base + total if has_base else total
 
 

@@ -1,4 +1,4 @@
-"""Weighted sums of the models themselves."""
+"""Implements `linear`, the weighted sum of models (Wortsman et al., 2022, "Model soups"), and `passthrough`."""
 
 from collections.abc import Mapping
 from typing import Any

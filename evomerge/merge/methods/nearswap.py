@@ -1,4 +1,4 @@
-"""NearSwap: the first model, with each entry moved towards the second's by at most t."""
+"""Implements mergekit's NearSwap: the first model, with each entry moved towards the second's by at most t."""
 
 from torch import Tensor
 
@@ -15,5 +15,5 @@ def _combine(x: Operands) -> Tensor:
     return first + gap * ratio(x.weights[0], gap.abs().clamp_min(1e-6)).clamp(0, 1)
 
 
-_REACH = Parameter(0.001, gene=Gene(0.0, 0.001, 0.1, unit=0.005, digits=7))
-METHODS = {"nearswap": Method(_plan, {"t": _REACH}, base="unused", inputs=(2, 2))}
+_MAX_STEP = Parameter(0.001, gene=Gene(0.0, 0.001, 0.1, unit=0.005, digits=7))
+METHODS = {"nearswap": Method(_plan, {"t": _MAX_STEP}, base="unused", inputs=(2, 2))}

@@ -1,4 +1,8 @@
-"""SCE: select the entries that vary most among the inputs, weigh each input by its energy there, and elect signs."""
+"""Implements SCE (Wan et al., 2024, "FuseChat: Knowledge Fusion of Chat Models").
+
+It selects the entries that vary most among the inputs, weights each input by its task vector's sum of squares there,
+and erases the entries that disagree with the majority sign.
+"""
 
 import math
 from itertools import combinations
@@ -21,32 +25,32 @@ from evomerge.merge.method import (
 )
 from evomerge.merge.statistics import count_nonzero, kth_largest
 
-_CUT = 1
+_THRESHOLD = 1  # the row of `Operands.numbers` that holds the variance threshold
 
 
 def _plan(x: Inputs) -> KernelPlan:
-    share, cut = x.settings["select_topk"], 0.0
+    share, threshold = x.settings["select_topk"], 0.0
     if share < 1:
-        varying = x.measure(count_nonzero, _spread)
-        cut = kth_largest(x, _spread, int(varying * share), varying)
+        varying = x.measure(count_nonzero, _scaled_variance)
+        threshold = kth_largest(x, _scaled_variance, int(varying * share), varying)
     least = 1e-6 * math.prod(x.shape)
 
     def weights(energies: Tensor) -> Tensor:
         return torch.where(energies.sum() < least, 1 / len(energies), energies / energies.sum())
 
     return KernelPlan(
-        Formula(_combine), [[0.0] * x.count, [cut] * x.count], reduction=Reduction(Formula(_energies), weights)
+        Formula(_combine), [[0.0] * x.count, [threshold] * x.count], reduction=Reduction(Formula(_energies), weights)
     )
 
 
-def _spread(base: Tensor, inputs: list[Tensor]) -> Tensor:
-    """The variance times a constant, in a form that is exactly 0 where the inputs are equal."""
+def _scaled_variance(base: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Returns the inputs' variance times a constant, in a form that is exactly 0 where they are equal."""
     gaps = [first.float() - second for first, second in combinations(inputs, 2)]
     return method.add_up([gap * gap for gap in gaps]) if gaps else torch.zeros_like(base, dtype=torch.float32)
 
 
 def _selected(x: Operands) -> list[Tensor]:
-    mask = 1 - method.is_below(_spread(x.base, x.inputs), x.numbers[_CUT, 0])
+    mask = 1 - method.is_below(_scaled_variance(x.base, x.inputs), x.numbers[_THRESHOLD, 0])
     return [vector * mask for vector in x.task_vectors()]
 
 
@@ -61,5 +65,5 @@ def _combine(x: Operands) -> Tensor:
     return x.base + method.ratio(total, method.add_up(weights).clamp_min(1e-6))
 
 
-_SELECTED = Parameter(1.0, gene=Gene(0.01, 0.5, 1.0, digits=3), limits=SHARE)
-METHODS = {"sce": Method(_plan, {"select_topk": _SELECTED}, base="required")}
+_SELECT_TOPK = Parameter(1.0, gene=Gene(0.01, 0.5, 1.0, digits=3), limits=SHARE)
+METHODS = {"sce": Method(_plan, {"select_topk": _SELECT_TOPK}, base="required")}

@@ -1,4 +1,8 @@
-"""Methods that trim each task vector, then add up what is left, with or without an election of signs."""
+"""Implements task arithmetic, TIES, DARE, Model Breadcrumbs and DELLA.
+
+Each prunes the task vectors (a model minus the base), then adds what is left to the base, with or without the sign
+election of TIES.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -30,33 +34,43 @@ from evomerge.merge.method import (
 from evomerge.merge.statistics import kth_largest, ranks_in_rows
 
 MASK_BITS = 24
-_CUT, _SECOND_CUT, _LAMBDA = 1, 2, 3  # rows of the numbers
+_THRESHOLD, _SECOND_THRESHOLD, _LAMBDA = 1, 2, 3  # rows of `Operands.numbers`
 _TOP_RANK = 255
 
-MaskFunction = Callable[[Operands, int, Tensor], Tensor]  # 1.0 for each entry of this input's task vector that stays
+# Takes an input's index and task vector, and returns 1.0 for each entry that is kept.
+MaskFunction = Callable[[Operands, int, Tensor], Tensor]
 
 
 class _Pruning(NamedTuple):
+    """Holds a mask function, and the per-input values and maps that it reads."""
+
     mask: MaskFunction | None
-    cuts: Sequence[float]
-    second_cuts: Sequence[float]
+    thresholds: Sequence[float]
+    second_thresholds: Sequence[float]
     maps: Callable[[], list[Tensor]] = list
 
 
 def _no_pruning(x: Inputs) -> _Pruning:
+    """Keeps every entry, for task arithmetic (Ilharco et al., 2022, "Editing Models with Task Arithmetic")."""
     return _Pruning(None, [0.0] * x.count, [0.0] * x.count)
 
 
 def _magnitude_prune(x: Inputs) -> _Pruning:
-    """TIES."""
+    """Keeps the fraction `density` of entries with the largest magnitude, for TIES.
+
+    See Yadav et al., 2023, "TIES-Merging: Resolving Interference When Merging Models".
+    """
     size = math.prod(x.shape)
     counts = (max(1, int(density * size)) if density else 0 for density in x.settings["density"])
-    cuts = [kth_largest(x, _magnitudes, count, size, only=i) for i, count in enumerate(counts)]
-    return _Pruning(_magnitude_mask, cuts, cuts)
+    thresholds = [kth_largest(x, _magnitudes, count, size, only=i) for i, count in enumerate(counts)]
+    return _Pruning(_magnitude_mask, thresholds, thresholds)
 
 
 def _breadcrumbs_prune(x: Inputs) -> _Pruning:
-    """Breadcrumbs: the largest `gamma` go as outliers, and the next `density` stay."""
+    """Drops the largest fraction `gamma` of entries as outliers, and keeps the next `density`.
+
+    See Davari and Belilovsky, 2023, "Model Breadcrumbs: Scaling Multi-Task Model Merging with Sparse Masks".
+    """
     size, least, most = math.prod(x.shape), [], []
     for i, (density, gamma) in enumerate(zip(x.settings["density"], x.settings["gamma"], strict=True)):
         kept = int(density * size)
@@ -67,20 +81,23 @@ def _breadcrumbs_prune(x: Inputs) -> _Pruning:
 
 
 def _random_prune(x: Inputs) -> _Pruning:
-    """DARE."""
+    """Keeps each entry with probability `density`, for DARE (Yu et al., 2023, "Language Models are Super Mario")."""
     if math.prod(x.shape) >= 2**31:
         raise InputError("a tensor of 2^31 entries or more cannot be masked at random")
-    cuts = [round(density * 2**MASK_BITS) for density in x.settings["density"]]
-    return _Pruning(_random_mask, cuts, cuts)
+    thresholds = [round(density * 2**MASK_BITS) for density in x.settings["density"]]
+    return _Pruning(_random_mask, thresholds, thresholds)
 
 
 def _della_prune(x: Inputs) -> _Pruning:
-    """DELLA: the chance rises from density − epsilon for a row's smallest entry to density + epsilon."""
+    """Keeps entries at random, and larger ones more often, for DELLA (Deep et al., 2024, "DELLA-Merging").
+
+    The probability rises from density − epsilon for a row's smallest entry to density + epsilon for its largest.
+    """
     pairs = zip(x.settings["density"], x.settings["epsilon"], strict=True)
     spreads = [min(epsilon, density, 1 - density) * 2**MASK_BITS for density, epsilon in pairs]
     return _Pruning(
         _della_mask,
-        [cut - spread for cut, spread in zip(_random_prune(x).cuts, spreads, strict=True)],
+        [threshold - spread for threshold, spread in zip(_random_prune(x).thresholds, spreads, strict=True)],
         [2 * spread / _TOP_RANK for spread in spreads],
         lambda: [x.measure(ranks_in_rows, _magnitudes, _TOP_RANK, only=i) for i in range(x.count)],
     )
@@ -91,23 +108,25 @@ def _magnitudes(base: Tensor, inputs: list[Tensor]) -> Tensor:
 
 
 def _magnitude_mask(x: Operands, i: int, vector: Tensor) -> Tensor:
-    return 1 - is_below(vector.abs(), x.numbers[_CUT, i])
+    return 1 - is_below(vector.abs(), x.numbers[_THRESHOLD, i])
 
 
 def _breadcrumbs_mask(x: Operands, i: int, vector: Tensor) -> Tensor:
-    return _magnitude_mask(x, i, vector) * (1 - is_below(-vector.abs(), -x.numbers[_SECOND_CUT, i]))
+    return _magnitude_mask(x, i, vector) * (1 - is_below(-vector.abs(), -x.numbers[_SECOND_THRESHOLD, i]))
 
 
 def _random_mask(x: Operands, i: int, _: Tensor) -> Tensor:
-    return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i])
+    return is_below(_random_bits(x.position, x.mask_keys[i]), x.numbers[_THRESHOLD, i])
 
 
 def _della_mask(x: Operands, i: int, _: Tensor) -> Tensor:
-    return is_below(_draw(x.position, x.mask_keys[i]), x.numbers[_CUT, i] + x.numbers[_SECOND_CUT, i] * x.maps[i])
+    return is_below(
+        _random_bits(x.position, x.mask_keys[i]), x.numbers[_THRESHOLD, i] + x.numbers[_SECOND_THRESHOLD, i] * x.maps[i]
+    )
 
 
-def _draw(position: Tensor, key: Tensor) -> Tensor:
-    """A uniform whole number below 2 ** MASK_BITS for each position, from wrapping int32 arithmetic."""
+def _random_bits(position: Tensor, key: Tensor) -> Tensor:
+    """Returns a uniform integer below 2 ** MASK_BITS for each position, hashed with wrapping int32 arithmetic."""
     mixed = position ^ key
     for _ in range(2):
         mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x45D9F3B
@@ -117,7 +136,7 @@ def _draw(position: Tensor, key: Tensor) -> Tensor:
 def _plan(prune: Callable[[Inputs], _Pruning], elects: bool, x: Inputs) -> KernelPlan:
     pruning, settings, rescale = prune(x), x.settings, x.settings.get("rescale", "none")
     options = pruning.mask, rescale != "none", elects, settings["normalize"], settings["lambda"] != 1
-    numbers = [settings["weight"], pruning.cuts, pruning.second_cuts, [settings["lambda"]] * x.count]
+    numbers = [settings["weight"], pruning.thresholds, pruning.second_thresholds, [settings["lambda"]] * x.count]
     if rescale == "density":
         numbers.append([1 / (density or 1) for density in settings["density"]])
     reduction = Reduction(Formula(_l1_norms, (pruning.mask,)), _l1_rescale) if rescale == "l1" else None
@@ -137,6 +156,7 @@ def _combine(
 
 
 def _elected_sum(vectors: list[Tensor], weights: Tensor, normalize: bool) -> Tensor:
+    """Adds the weighted entries that agree with the majority sign: the sign election and disjoint merge of TIES."""
     weighted = [vector * weights[i] for i, vector in enumerate(vectors)]
     agree = majority_sign_mask(weighted)
     total = add_up([vector * agree[i] for i, vector in enumerate(weighted)])
@@ -149,6 +169,7 @@ def _l1_norms(x: Operands, mask: MaskFunction) -> list[Tensor]:
 
 
 def _l1_rescale(sums: Tensor) -> Tensor:
+    """Returns the factors that restore each pruned task vector's L1 norm."""
     before, after = sums.chunk(2)
     return torch.where(after < 1e-7, 1, before / after)
 
