@@ -32,9 +32,14 @@ def atomic_path(target: Path, durable: bool = False) -> Iterator[Path]:
             for each in list(draft.iterdir()):
                 os.replace(each, target / each.name)
             return
-        if target.is_dir():
-            os.replace(target, Path(scratch, "old"))
-        os.replace(draft, target)
+        old = Path(scratch, "old")
+        try:
+            if target.is_dir():
+                os.replace(target, old)
+            os.replace(draft, target)
+        finally:
+            if old.exists() and not target.exists():  # or it would be deleted with the temporary folder
+                os.replace(old, target)
 
 
 def write_text_atomically(path: Path, text: str) -> None:

@@ -85,6 +85,20 @@ def test_family_answers_as_stock(tmp_path, family):
     assert set(take_fallbacks()) <= ({WITHOUT_GRAPHS} if family in ("mixtral", "qwen3_moe") else set())
 
 
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.usefixtures("each_device")
+def test_attention_over_more_than_256_keys_is_that_of_transformers(tmp_path, window):
+    model = tiny.make_model("mistral", max_position_embeddings=1024, sliding_window=window)
+    model, sources = tiny.load(tiny.save(model, tmp_path / "a")), sources_of(tmp_path, "a")
+    stem = tuple(random.Random(0).choices(range(2, 40), k=530))
+    sequences = [stem, (*stem[:400], 5, 6, 7), stem[:257], stem[:250], stem[100:140]]
+    asked = [LoglikelihoodRequest(tokens, 30) for tokens in sequences]
+    asked += [GenerateRequest(tokens, 12, (), GREEDY) for tokens in sequences]
+    engine = engine_of(sources, chunk_tokens=128, cache=1 << 20)
+    assert engine.supports_gradients
+    assert_answers_as_stock(run_model(engine, sources.models["a"], asked), model, asked)
+
+
 @pytest.mark.usefixtures("each_device")
 def test_compiled_layers_answer_as_stock(planted, caplog):
     sources, asked = sources_of(planted, "a"), mixed_requests()

@@ -1,6 +1,7 @@
 """Tasks against lm-eval itself, and the splits that keep a search honest."""
 
 import json
+from types import SimpleNamespace
 
 import lm_eval
 import pytest
@@ -11,7 +12,7 @@ from lm_eval.tasks import TaskManager
 from parts import engine_of, evaluator_of, run_model
 
 from evomerge.commands.prepare import prepare
-from evomerge.engine.requests import GenerateRequest
+from evomerge.fitness.lm_eval_task import LmEvalTask
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
 from evomerge.recipe.loading import open_recipe
@@ -48,8 +49,7 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
     engine = engine_of(ready.plan.sources)
 
     def answer(request):
-        (response,) = run_model(engine, *models, [request])
-        return response.text if isinstance(request, GenerateRequest) else response
+        return run_model(engine, *models, [request])[0]
 
     for document in task.documents:
         for ours, theirs in zip(
@@ -58,6 +58,11 @@ def test_each_answer_is_lm_evals(tmp_path, kind, shots, adds_bos):
             assert ours[0] == (theirs[0] if kind == "generate_until" else pytest.approx(theirs[0], rel=1e-5))
     (result,) = evaluator_of(ready.plan.sources).evaluate(models, [DocumentBatch(task, tuple(task.documents))])
     assert result.scores["task"] == pytest.approx(expected["results"]["task"][f"{task.metric},none"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("metric", "lengths"), [("acc", [1, 1]), ("acc_norm", [2, 3]), ("acc_bytes", [6, 3])])
+def test_choices_are_normalised_as_the_metric_does(metric, lengths):
+    assert LmEvalTask.choice_lengths(SimpleNamespace(metric=metric), ["はい", "yes"]).tolist() == lengths
 
 
 @pytest.mark.parametrize("by_size", [True, False])

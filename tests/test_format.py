@@ -2,11 +2,20 @@
 
 import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
+from parts import sources_of
+from test_engine import requests
+
+from evomerge.engine.requests import Completion, Loglikelihood
+from evomerge.runtime.clock import WorkClock
+from evomerge.runtime.codec import ModelCodec
+from evomerge.runtime.result_cache import ResultCache
 
 STORED = Path(__file__).parent / "format_1"
 HASHES = {
@@ -26,6 +35,15 @@ def test_a_run_folder_of_format_1_is_reported(tmp_path, cli):
     cli("report", shutil.copytree(STORED / "run", tmp_path / "run"))
     summary = json.loads((STORED / "run" / "result.json").read_text())["summary"]
     assert summary in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_cached_output_of_format_1_is_read(planted):
+    """Such an entry holds the sums, the greedy flags and the completions as three lists."""
+    sources, asked = sources_of(planted, "a"), [*requests(2)[0], *requests(1)[1]]
+    entry = [1.5, [[-3.5, math.nan], [True, False], [["abc", True], None], 0.25, 0.125]]
+    cache = ResultCache(SimpleNamespace(), ModelCodec(sources), SimpleNamespace(get=lambda _: entry), WorkClock())
+    (output,) = cache.outputs([sources.models["a"]], asked)
+    assert output == ([Loglikelihood(-3.5, True), None, Completion("abc", True), None], 0.25, 0.125)
 
 
 def test_a_later_format_is_refused(tmp_path, cli):

@@ -20,6 +20,7 @@ from test_adapter_output import write_adapters, write_merge
 from test_format import STORED
 
 import evomerge
+from evomerge.atomic import atomic_path
 from evomerge.checkpoint import location
 from evomerge.errors import InputError
 from evomerge.fitness import reward
@@ -167,11 +168,24 @@ def test_what_can_be_made_again_is(planted, search):
         assert again.weights == good.weights and again.merge == good.merge and len(again.history) == 12
 
 
+def test_a_folder_survives_an_interrupted_replacement(tmp_path, monkeypatch):
+    def interrupted(source, target, replace=os.replace):
+        if source.name == "new":
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    (folder := tmp_path / "model").mkdir()
+    (folder / "weights").write_text("old")
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt), atomic_path(folder) as draft:
+        draft.mkdir()
+    assert (folder / "weights").read_text() == "old" and list(tmp_path.iterdir()) == [folder]
+
+
 def test_a_reward_that_hangs_is_reported_and_stops_at_the_time_limit(tmp_path, monkeypatch, caplog):
     (tmp_path / "slow.py").write_text("def slow(rows, _):\n    rows[0]['over'].wait(60)")
     monkeypatch.setattr(reward, "FIRST_REPORT", 0.01)
-    slow, over = reward.Reward(tmp_path / "slow.py", "slow"), threading.Event()
-    slow.most_seconds = 0.1
+    slow, over = reward.Reward(tmp_path / "slow.py", "slow", 0.1), threading.Event()
     with pytest.raises(InputError, match="has not answered"):
         slow([{"over": over}], ["a"], SqliteCache())
     over.set()

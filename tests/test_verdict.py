@@ -26,10 +26,10 @@ BRIEF = [{"name": "blend", "space": "parameters", "warm_start": 4, "candidates":
 @pytest.fixture(autouse=True)
 def without_examples(request, monkeypatch):
     if "planted" not in request.fixturenames:
-        monkeypatch.setattr(verdict, "duel", lambda *_: None)
+        monkeypatch.setattr(verdict, "compare_documents", lambda *_: None)
 
 
-class Subject:
+class FakeLmTask:
     def __init__(self, kind):
         self.metric, self.higher_is_better = kind, kind != "perplexity"
         self.aggregate = weighted_perplexity if kind == "perplexity" else statistics.fmean
@@ -37,7 +37,7 @@ class Subject:
 
 def task_of(families, kind="accuracy", name="task", **settings):
     """`families` has the family of each held-out document."""
-    lm_task = Subject(kind)
+    lm_task = FakeLmTask(kind)
     documents = [SimpleNamespace(family=family, lm_task=lm_task, is_truncated=False) for family in families]
     return Task(TaskSettings(name=name, **settings), documents, documents, True)
 

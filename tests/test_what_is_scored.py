@@ -26,7 +26,7 @@ def folder(tmp_path):
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), ":Ċ"]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [(":", "Ċ")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.layerwise = decoders.ByteLevel()
+    core.decoder = decoders.ByteLevel()
     tiny.make_model(layers=1, vocab_size=len(tokens)).save_pretrained(tmp_path / "a")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT)
     tokenizer.save_pretrained(tmp_path / "a")

@@ -59,7 +59,7 @@ def make_tokenizer(adds_bos=False):
     merges = [("Ġ", letter) for letter in "abcdefgh"] + [("a", "b"), ("c", "d")]
     tokens = ["<s>", "</s>", *LETTERS, *"ĠĊ:.?QA", *("".join(pair) for pair in merges)]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
-    core.pre_tokenizer, core.layerwise = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")

@@ -85,7 +85,7 @@ class MemoryPlan:
         if self.streamed:
             parts.append(f"{_size(self.streamed)} streamed from the host")
         if self.spread:
-            parts.append("each candidate spread over all GPUs and the host, on the slower stock path")
+            parts.append("each candidate spread over all GPUs and the host, on the slower transformers backend")
         else:
             parts.append(f"a live model of {_size(self.live)}" if self.live else "candidates scored layer by layer")
         if self.cache:

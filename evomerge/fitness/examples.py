@@ -66,6 +66,6 @@ def _answer(task_result: TaskResult, index: int) -> str | None:
         return shortened(responses[0][0])
     if responses and document.lm_task.output_type == "multiple_choice":
         choices = document.lm_task.task.doc_to_choice(document.row)
-        lengths = [max(1, len(choice)) if document.lm_task.evens_lengths else 1 for choice in choices]
+        lengths = document.lm_task.choice_lengths(choices)
         return shortened(choices[np.argmax([r[0][0] / n for r, n in zip(responses, lengths, strict=False)])])
     return None

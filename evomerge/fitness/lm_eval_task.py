@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from lm_eval import utils as lm_eval_utils
 
 from evomerge.engine.vlm_runner import as_conversation
@@ -89,10 +90,11 @@ class LmEvalTask:
         others = {name: direction for name in returned if name not in declared}
         return others if others and declared.keys().isdisjoint(returned) else declared | others
 
-    @property
-    def evens_lengths(self) -> bool:
-        """Returns whether the metric divides each choice's log-likelihood by its length."""
-        return self.metric in ("acc_norm", "acc_bytes")
+    def choice_lengths(self, choices: Sequence[str]) -> np.ndarray:
+        """Returns what the metric divides each choice's log-likelihood by: its characters, its bytes, or 1."""
+        if self.metric not in ("acc_norm", "acc_bytes"):
+            return np.ones(len(choices))
+        return np.array([max(1, len(text.encode() if self.metric == "acc_bytes" else text)) for text in choices])
 
     @property
     def origin(self) -> str:

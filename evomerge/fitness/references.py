@@ -113,9 +113,8 @@ def _choices(document: Document) -> ChoiceReference | None:
         right = _preferred_by_metric(document, len(texts))
     if right.all() or not right.any():
         return None
-    lengths = np.array([max(1, len(text)) for text in texts])
-    factors = lengths.mean() / lengths if lm_task.evens_lengths else np.ones(len(texts))
-    return ChoiceReference(_likelihoods(document)[: len(texts)], right, factors)
+    lengths = lm_task.choice_lengths(texts)
+    return ChoiceReference(_likelihoods(document)[: len(texts)], right, lengths.mean() / lengths)
 
 
 def _preferred_by_metric(document: Document, count: int) -> np.ndarray:

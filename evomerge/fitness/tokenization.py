@@ -111,7 +111,7 @@ class RequestTokenizer:
     ) -> GenerateRequest:
         """Returns the generation request for a prompt, from the task's `settings` and the recipe's `overrides`."""
         if unknown := overrides.keys() - _GENERATION_KEYS:
-            key = next(iter(unknown))
+            key = min(unknown)
             raise InputError(f"generation: unknown key '{key}'.{suggestion(key, _GENERATION_KEYS)}")
         # The recipe's token limit and sampling settings replace the task's, under whichever key the task sets them.
         displaced = {*(_TOKEN_LIMITS if overrides.keys() & _TOKEN_LIMITS else ())}

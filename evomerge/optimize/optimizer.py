@@ -8,6 +8,8 @@ import numpy as np
 
 
 class OptimizerConfig(NamedTuple):
+    """Holds what an optimiser is built from."""
+
     dimensions: int
     population: int
     pace: float  # the share of each step to take, for an optimiser that takes steps
@@ -16,23 +18,29 @@ class OptimizerConfig(NamedTuple):
 
 
 class CandidateScore(NamedTuple):
+    """Holds what an optimiser is told about one candidate."""
+
     rank_key: tuple[int, float]  # rounds survived and fitness; higher is better
     objectives: list[float]  # higher is better
-    shortfall: float
+    shortfall: float  # how far it falls below the floors
 
 
 class Optimizer(Protocol):
+    """Proposes points and learns from their scores, by ask and tell."""
+
     needs: ClassVar[str | None]  # a package that may not be installed
     keeps_a_front: ClassVar[bool]  # it then compares parents with their children, so all get the same documents
 
     def __init__(self, setup: OptimizerConfig) -> None: ...
 
-    def ask(self) -> np.ndarray: ...
+    def ask(self) -> np.ndarray:
+        """Returns a generation's points, one in each row."""
 
-    def tell(self, outcomes: list[CandidateScore]) -> None: ...
+    def tell(self, outcomes: list[CandidateScore]) -> None:
+        """Takes the scores of the points that `ask` last returned, in their order."""
 
     def best_solutions(self) -> list[np.ndarray]:
-        """The points most worth keeping, the best first."""
+        """Returns the points most worth keeping, the best first."""
 
     @staticmethod
     def default_population(dimensions: int) -> int:

@@ -43,7 +43,7 @@ PHASES: dict[str, tuple[type[Phase], ...]] = {
 
 @dataclass(frozen=True)
 class SearchResult:
-    """What a search found."""
+    """Holds what a search found."""
 
     graph: MergeGraph  # its last stage is the model to write
     stages: dict[str, StageOutcome]

@@ -22,7 +22,7 @@ _DOCUMENTS_MEASURED = 512
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """What a recipe asks for, with its sources opened and its tasks loaded."""
+    """Holds what a recipe asks for, with its sources opened and its tasks loaded."""
 
     sources: Sources
     models: Sequence[str]  # the recipe's models; the base is among them only if it is listed there
@@ -83,7 +83,7 @@ class SearchPlan:
 
 
 def check_stages(stages: Sequence[Stage], sources: Sources, faults: Faults) -> None:
-    """Finds, from headers alone, what would stop a stage later."""
+    """Raises if the sources' headers alone show that a stage would fail later."""
     with_a_path, tensors = stages_with_a_path(stages), [str(key) for key in sources.template.tensors]
     for index, stage in enumerate(stages):
         with faults.at("stages", index, "optimizer"):

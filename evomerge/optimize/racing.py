@@ -16,6 +16,8 @@ _CLEARLY = 1.5  # standard errors
 
 
 class RaceResult(NamedTuple):
+    """Holds a model's scores over the rounds that it survived."""
+
     place: int  # in the population
     rounds: int
     evaluation: Evaluation
@@ -41,7 +43,7 @@ def race(
 
 
 def is_mostly_noise(objective: Objective, results: Sequence[Evaluation]) -> bool:
-    """Whether the luck of the sample explains most of the differences between these candidates."""
+    """Returns whether the choice of documents explains most of the differences between these candidates."""
     folds = np.array([_by_fold(objective, result) for result in results])
     folds = folds[np.isfinite(folds).all(1)]
     if min(folds.shape) < 2:
@@ -51,7 +53,7 @@ def is_mostly_noise(objective: Objective, results: Sequence[Evaluation]) -> bool
 
 
 def is_clearly_ahead(objective: Objective, first: Evaluation, second: Evaluation) -> bool:
-    """Both are on the same documents."""
+    """Returns whether the first evaluation beats the second, on the same documents, by more than chance."""
     if not math.isfinite(objective.fitness(second)):
         return math.isfinite(objective.fitness(first))
     with np.errstate(invalid="ignore"):
@@ -66,6 +68,6 @@ def _clearly_behind(objective: Objective, results: dict[int, Evaluation], parent
 
 
 def _by_fold(objective: Objective, result: Evaluation) -> np.ndarray:
-    """The mean merit on disjoint parts of the sample, whose scatter measures its noise under any metric."""
+    """Returns the fitness on disjoint parts of the documents, whose scatter measures the noise of any metric."""
     count = min(_FOLDS, max(len(task_result.values) for task_result in result.tasks))
     return np.array([objective.fitness(result.take(slice(fold, None, count))) for fold in range(count)])

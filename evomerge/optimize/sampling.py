@@ -19,7 +19,7 @@ _GROWTH, _MOST_GROWTH = 1.2, 3
 
 
 def split_documents(stage: Stage, tasks: Sequence[Task]) -> tuple[list[DocumentBatch], list[DocumentBatch]]:
-    """The search documents and the selection documents. All stages draw the latter from the same end."""
+    """Returns the search documents and the selection documents. All stages draw the latter from the same end."""
     search, selection = [], []
     for task in tasks:
         documents, count = tuple(task.documents), stage.selection
@@ -40,13 +40,14 @@ def split_documents(stage: Stage, tasks: Sequence[Task]) -> tuple[list[DocumentB
 
 
 class EpochSampler:
-    """Deals each task's documents in a fresh order, and all of them before any comes again."""
+    """Draws each task's documents in a random order, and all of them before any comes again."""
 
     def __init__(self, pools: Sequence[DocumentBatch], rng: np.random.Generator) -> None:
         self.pools, self._rng = pools, rng
         self._left: list[list[int]] = [[] for _ in pools]
 
     def next_batches(self, count: int) -> list[DocumentBatch]:
+        """Returns the next `count` documents of each task."""
         batches = []
         for pool, left in zip(self.pools, self._left, strict=True):
             if count >= len(pool.documents):

@@ -20,6 +20,8 @@ Name = Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=100)]
 
 
 class Stage(Settings):
+    """Holds the settings of one stage of a recipe."""
+
     name: Name
     space: Literal["parameters", "data_flow"]
     models: Annotated[list[str], Field(min_length=1)] | None = None
@@ -128,9 +130,10 @@ class Stage(Settings):
 
     @property
     def inputs(self) -> list[str]:
-        """The sources and earlier stages that it merges. `Recipe.filled_stages` fills in the default."""
+        """Returns the sources and earlier stages that it merges. `Recipe.filled_stages` fills in the default."""
         return self.models or []
 
     @property
     def has_budget(self) -> bool:
+        """Returns whether `candidates` or `minutes` limits the stage."""
         return self.candidates is not None or self.minutes is not None

@@ -16,7 +16,7 @@ from evomerge.runtime.clock import TimeBudget
 
 @dataclass(frozen=True)
 class Finalist:
-    """A model that may win a stage, with its scores on the selection documents."""
+    """Holds a model that may win a stage, with its scores on the selection documents."""
 
     origin: str  # where it comes from, in words
     merge: SavedStage
@@ -27,7 +27,7 @@ class Finalist:
 
 @dataclass(frozen=True)
 class StageOutcome:
-    """What a stage chose, and from what."""
+    """Holds what a stage chose, and what it chose from."""
 
     winner: Finalist
     finalists: list[Finalist]
@@ -38,7 +38,7 @@ class StageOutcome:
 
 @dataclass(frozen=True)
 class StageState:
-    """All that is known of a stage so far. A phase returns a copy with its own findings filled in."""
+    """Holds all that is known of a stage so far. A phase returns a copy with its own findings filled in."""
 
     graph: MergeGraph  # the sources, and the winners of earlier stages
     search: Sequence[DocumentBatch]  # each task's search documents

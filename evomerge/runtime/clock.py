@@ -23,24 +23,24 @@ class WorkClock:
 
 
 class TimeBudget:
-    """The seconds of work that a part of the search may take, from now on."""
+    """Tracks the seconds of work that a part of the search may take, from now on."""
 
     def __init__(self, clock: WorkClock, seconds: float) -> None:
         self._clock, self._began, self._seconds = clock, clock.seconds, seconds
 
     @property
     def elapsed(self) -> float:
-        """The seconds that the whole search has worked."""
+        """Returns the seconds that the whole search has worked."""
         return self._clock.seconds
 
     @property
     def left(self) -> float:
-        """The seconds that remain."""
+        """Returns the seconds that remain."""
         return self._began + self._seconds - self.elapsed
 
     @property
     def share_used(self) -> float:
-        """The share that is spent, from 0 to 1 and beyond."""
+        """Returns the share that is spent, from 0 to 1 and beyond."""
         return (self.elapsed - self._began) / max(self._seconds, 1e-9)
 
     def part(self, share: float, most: float = float("inf")) -> "TimeBudget":

@@ -7,6 +7,8 @@ from evomerge.merge.sources import Sources
 
 
 class ModelCodec:
+    """Turns lazy models into plain values and back, for cache keys and for sending to workers."""
+
     def __init__(self, sources: Sources) -> None:
         # A source's tensor is known by its place and not by its file, because a cache of hub models may lie anywhere.
         models = [*sources.models.values(), *map(sources.original, sources.models)]
@@ -14,10 +16,12 @@ class ModelCodec:
         self._places = {lazy: place for place, lazy in enumerate(self._lazy_tensors)}
 
     def encode(self, model: LazyModel) -> Any:
+        """Returns the model as plain values, which are the same in every process."""
         layers = [(self._encode_all(layer.lazy_tensors), *layer[1:]) for layer in model.layers]
         return self._encode_all(model.ends), layers, model.owner
 
     def decode(self, code: Any) -> LazyModel:
+        """Returns the model that `encode` described."""
         ends, layers, owner = code
         return LazyModel(
             self._decode_all(ends), tuple(LazyLayer(self._decode_all(t), *rest) for t, *rest in layers), owner

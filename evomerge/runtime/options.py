@@ -7,6 +7,8 @@ from evomerge.errors import InputError
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the options that say where a command runs."""
+
     device: str | None = None
     max_memory: int | None = None  # bytes on each device
     allow_code_execution: bool = False
@@ -15,6 +17,7 @@ class Options:
 
 
 def in_bytes(size: int | str | None) -> int | None:
+    """Returns a size such as `24GB` in bytes."""
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     try:

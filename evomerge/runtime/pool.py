@@ -23,7 +23,7 @@ _ATTEMPTS = 3
 
 
 class WorkerHandle(Protocol):
-    """The pool's connection to a `Worker` in another process."""
+    """Connects the pool to a `Worker` in another process."""
 
     def submit(self, method: str, *arguments: Any) -> Future[Reply]:
         """Starts a call, and returns at once. The future fails if the worker dies."""
@@ -36,7 +36,7 @@ class WorkerHandle(Protocol):
 
 
 class WorkerResources(NamedTuple):
-    """How many workers there are, what each computes on, and how to start the one of a given rank."""
+    """Says how many workers there are, what each computes on, and how to start the one of a given rank."""
 
     workers: int
     device: str

@@ -65,7 +65,7 @@ class ShardPlan:
 
 
 def shards_wanted(models: int) -> int:
-    """The fewest shards for each left-over model that keep the devices busy."""
+    """Returns the fewest shards for each left-over model that keep the devices busy."""
     return next(
         shards
         for shards in range(1, DEVICES + 1)
@@ -85,7 +85,7 @@ def _generation_cuts(requests: Sequence[GenerateRequest], shards: int, plan: Mem
 
 
 class _Rule(NamedTuple):
-    """How one kind of request is sorted, and where a sorted list of them is cut into at most so many shards."""
+    """Says how one kind of request is sorted, and where a sorted list of them is cut into at most so many shards."""
 
     prefix: Callable[[Any], Tokens]
     cuts: Callable[[Any, int, MemoryPlan], list[int]]
@@ -98,7 +98,7 @@ _RULES = {
 
 
 def _between_passes(requests: Sequence[LoglikelihoodRequest], shards: int, pass_tokens: int) -> list[int]:
-    """Where to cut sorted requests into parts of about equally many whole passes."""
+    """Returns where to cut sorted requests into shards of about equally many whole passes."""
     order = sort_requests(requests)
     starts = [order[part.start] for part in in_passes([requests[index].tokens[:-1] for index in order], pass_tokens)]
     count = min(shards, len(starts))
@@ -106,7 +106,7 @@ def _between_passes(requests: Sequence[LoglikelihoodRequest], shards: int, pass_
 
 
 def _between_prefixes(requests: Sequence[LoglikelihoodRequest], shards: int, least_tokens: int) -> list[int]:
-    """Where to cut sorted requests into parts of about equal work, at the places where neighbours share least."""
+    """Returns where to cut sorted requests into shards of about equal work, where neighbours share least."""
     shared = np.array(shared_lengths([request.tokens[:-1] for request in requests]), int)
     new = np.array([len(request.tokens) - 1 for request in requests], int) - shared
     before, total = new.cumsum() - new, int(new.sum())

@@ -19,8 +19,8 @@ class SqliteCache:
 
     def __init__(self, path: Path | None = None) -> None:
         """Without a path, it lasts only as long as this object."""
-        self._blame, self._lock = f"cannot keep the run's state in {path}", threading.Lock()
-        with error_context(self._blame, sqlite3.Error, OSError):
+        self._context, self._lock = f"cannot keep the run's state in {path}", threading.Lock()
+        with error_context(self._context, sqlite3.Error, OSError):
             if not self._open(path) and path:
                 log.warning("%s is damaged, so the work that it held is done again.", path)
                 self._database.close()
@@ -43,17 +43,20 @@ class SqliteCache:
             return False
 
     def get(self, key: str) -> Any:
-        with self._lock, error_context(self._blame, sqlite3.Error):
+        """Returns the value that is stored under a key, or None."""
+        with self._lock, error_context(self._context, sqlite3.Error):
             row = self._database.execute("SELECT value FROM memo WHERE key = ?", [key]).fetchone()
         with suppress(zlib.error, TypeError):  # zlib has a checksum
             return json.loads(zlib.decompress(row[0]))
         return None
 
     def put(self, key: str, value: Any) -> None:
+        """Stores a value under a key."""
         packed = zlib.compress(json.dumps(value).encode(), 1)
-        with self._lock, error_context(self._blame, sqlite3.Error):
+        with self._lock, error_context(self._context, sqlite3.Error):
             self._database.execute("INSERT OR REPLACE INTO memo VALUES (?, ?)", [key, packed])
 
     def close(self) -> None:
+        """Closes the database."""
         with self._lock:
             self._database.close()

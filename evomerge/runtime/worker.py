@@ -25,7 +25,7 @@ from evomerge.runtime.codec import ModelCodec
 
 
 class WorkerConfig(NamedTuple):
-    """All that a worker needs to open the sources and plan its memory."""
+    """Holds all that a worker needs to open the sources and plan its memory."""
 
     version: str
     locations: dict[str, Location]
@@ -38,7 +38,7 @@ class WorkerConfig(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """What a worker's call gave: a result or the message of an InputError, and the warnings that it logged."""
+    """Holds what a worker's call gave: a result or the message of an InputError, and the warnings that it logged."""
 
     result: Any
     input_error: str | None

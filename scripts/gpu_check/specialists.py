@@ -25,7 +25,7 @@ def made_up_tokenizer(size):
     fixed = ["<unk>", "</s>", "Ċ", ":", "Message", "Answer", *(f"Ġ{word}" for word in TASKS)]
     tokens = [*fixed, *(f"Ġ{word}" for word in random.Random(0).sample(words, size - len(fixed)))]
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
-    core.pre_tokenizer, core.layerwise = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>")
 
 

@@ -117,4 +117,4 @@ def _attend(
         total = total * fade + tl.sum(weights, 1)
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = new_peak
-    tl.weight_cache(output + place, (mixed / total[:, None]).to(q.dtype), mask=is_query[:, None] & in_width)
+    tl.store(output + place, (mixed / total[:, None]).to(q.dtype), mask=is_query[:, None] & in_width)

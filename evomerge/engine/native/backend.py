@@ -60,7 +60,7 @@ def start_native_backend(
     reason = "one candidate does not fit the device" if plan.spread else compare()
     if reason is None:
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=True)
-    if plan.cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
+    if not plan.spread and plan.cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
         announce_fallback(WITHOUT_GRAPHS, f"with them, {reason}")
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=False)
     log.warning("This model runs on the slower transformers backend, with no warm start: %s.", reason)

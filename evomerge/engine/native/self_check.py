@@ -84,11 +84,11 @@ def _compare(
         scorer = Scorer([requests], plan)
         found, _ = scorer.collect(scorer.launch(weights, [model]), 0)
         if TextGenerator(weights, stop_checker, use_graphs).begin(model, prompts)() != expected_texts:
-            return "it does not generate the stock model's text"
+            return "it does not generate the text that transformers does"
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # an unfamiliar architecture can fail in any way
         return f"{type(error).__name__}: {first_line(error)}"
     if np.allclose(found, expected, rtol=0, atol=TOLERANCE, equal_nan=True):
         return None
-    return f"its log-probabilities are up to {np.abs(found - expected).max():.2g} from the stock forward's"
+    return f"its log-probabilities are up to {np.abs(found - expected).max():.2g} from transformers' own"

@@ -11,6 +11,8 @@ _MOST_FOR_FULL_COVARIANCE = 64  # with more genes, a search ends long before the
 
 
 class Cma(Optimizer):
+    """Runs pycma's CMA-ES on the ranks of the candidates."""
+
     needs = None
     keeps_a_front = False
 

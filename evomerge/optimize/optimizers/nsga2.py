@@ -8,6 +8,8 @@ from evomerge.optimize.optimizer import CandidateScore, Optimizer, OptimizerConf
 
 
 class Nsga2(Optimizer):
+    """Runs pymoo's NSGA-II, with the floors as a constraint."""
+
     needs = "pymoo"
     keeps_a_front = True
     _REACH = 6.0

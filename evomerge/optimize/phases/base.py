@@ -14,7 +14,7 @@ from evomerge.optimize.state import StageState
 
 
 class Work(NamedTuple):
-    """The documents that a part of the search expects to score, for the time estimate."""
+    """Counts the documents that a part of the search expects to score, for the time estimate."""
 
     ranked: float = 0  # by candidates, with a gradient step counted as several passes
     judged: float = 0  # by the metric, for baselines and finalists
@@ -23,7 +23,7 @@ class Work(NamedTuple):
 
 
 class Phase:
-    """One step of a stage: a function from a state to the next. To add one, subclass this and list it in `pipeline`."""
+    """Takes a stage from one state to the next. To add a phase, subclass this and list it in `pipeline.PHASES`."""
 
     def __init__(self, stage: Stage, evaluator: Evaluator, callback: Callback, device: str) -> None:
         self.stage, self.evaluator, self.callback, self.device = stage, evaluator, callback, device

@@ -43,7 +43,7 @@ class Evolve(Phase):
 
 
 class _Evolution:
-    """One run of the optimiser. A point is a vector in the subspace, where one unit is one σ."""
+    """Runs the optimiser once. A point is a vector in the subspace, where one unit is one σ."""
 
     def __init__(self, phase: Evolve, state: StageState) -> None:
         self._phase, self._stage, self._callback, self._state = phase, phase.stage, phase.callback, state

@@ -69,7 +69,7 @@ class Label(Phase):
 
 
 def _targets_are_answers(task: Task, documents: Sequence[Document]) -> bool:
-    """A dummy target, such as IFEval's 0, earns little more than silence does."""
+    """Returns whether most targets score better than an empty answer, which a dummy such as IFEval's 0 does not."""
     gains = []
     for document in filter(target_text, documents):
         responses = [[[text] * each.repeats for each in document.instances] for text in (target_text(document), "")]
@@ -80,14 +80,14 @@ def _targets_are_answers(task: Task, documents: Sequence[Document]) -> bool:
 
 
 def _targets_skip_the_working(baselines: Sequence[TaskResult]) -> bool:
-    """Whether the sources' good answers are far longer than the targets, as when a number ends a line of reasoning."""
+    """Returns whether good answers are far longer than the targets, as when a number ends a line of reasoning."""
     good = _good_answers(baselines)
     excess = [len(answer.text) - 3 * len(target_text(document) or "") for document, answer in good.items()]
     return bool(excess) and statistics.median(excess) > 16
 
 
 def _good_answers(results: Sequence[TaskResult]) -> dict[Document, Completion]:
-    """Each document's best answer, where that is in the better half and beats the worst answer seen."""
+    """Returns each document's best answer, where that is in the better half and beats the worst answer seen."""
     task, documents, *_ = results[0].batch
     merit = task.sign * np.array([each.by_document for each in results])
     if not np.isfinite(merit).any():

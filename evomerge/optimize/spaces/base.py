@@ -14,14 +14,14 @@ from evomerge.optimize.stage import Stage
 
 
 class Subspace(NamedTuple):
-    """The genes around `origin` that evolution explores, in coordinates where one unit is one σ."""
+    """Describes the genes around `origin` that evolution explores, in coordinates where one unit is one σ."""
 
     origin: np.ndarray
     axes: np.ndarray  # a σ for each gene, or a row of gene changes for each direction
 
     @property
     def dimensions(self) -> int:
-        """The number of coordinates."""
+        """Returns the number of coordinates."""
         return len(self.axes)
 
     def genes(self, point: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ class Space(ABC):
 
     @property
     def has_genes(self) -> bool:
-        """Whether there is anything to search."""
+        """Returns whether there is anything to search."""
         return self.changes_anything and bool(len(self.start))
 
     @abstractmethod

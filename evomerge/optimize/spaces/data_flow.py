@@ -23,7 +23,7 @@ from evomerge.optimize.stage import Stage
 
 
 class DataFlowSpace(Space):
-    """The paths through the inputs' layers. The order's genes come first, then the scaling's."""
+    """Maps genes to a path through the inputs' layers. The order's genes come first, then the scaling's."""
 
     has_discrete_genes = True
     default_pace = 0.6  # at full pace, chance carries most genes past their thresholds before the evidence is in

@@ -12,18 +12,20 @@ _NOT_EXPRESSIBLE = "this order cannot express its path"
 
 
 class LayerOrder(Protocol):
-    """Genes are in units of σ. `longest` is the most layers that a path can have."""
+    """Maps genes, in units of σ, to a path. `longest` is the most layers that a path can have."""
 
     start: np.ndarray
     longest: int
 
-    def path(self, genes: np.ndarray) -> list[int]: ...
+    def path(self, genes: np.ndarray) -> list[int]:
+        """Returns the layers that these genes choose, in order."""
 
-    def encode(self, path: list[int]) -> np.ndarray: ...
+    def encode(self, path: list[int]) -> np.ndarray:
+        """Returns genes that give this path, or raises if there are none."""
 
 
 class StackedOrder:
-    """The paper's: all layers listed `repeats` times, and a gene for each slot that puts it on the path if positive."""
+    """Lists all layers `repeats` times, as the paper does. A slot is on the path if its gene is positive."""
 
     def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None) -> None:
         self._layers, self._last = sum(depths), depths[0] - 1
@@ -47,7 +49,7 @@ class StackedOrder:
 
 
 class AlignedOrder:
-    """At each depth, the input with the highest gene gives its layer, and one more gene may skip or repeat it.
+    """Takes each depth's layer from the input with the highest gene. One more gene may skip or repeat it.
 
     Swapping a layer is then one change, where on/off genes need two.
     """

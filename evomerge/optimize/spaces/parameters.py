@@ -27,14 +27,14 @@ _NEARLY_WHOLE = 0.8  # of the way from a gene's start to where it drops nothing
 
 
 class InputPrior(NamedTuple):
-    """What is known of an input before the search."""
+    """Holds what screening found out about an input."""
 
     unit: float = 1.0  # the size of weight that suits it
     helps: bool = True  # if not, it starts at 0 and its weights are learnt as one: each would only fit noise
 
 
 class _Row(NamedTuple):
-    """One parameter, of one input or of all: it has a gene for each group of tensors."""
+    """Stands for one parameter, of one input or of all. It has a gene for each group of tensors."""
 
     parameter: str
     input: str | None
@@ -42,7 +42,7 @@ class _Row(NamedTuple):
 
 
 class ParameterSpace(Space):
-    """The blends of a stage's inputs. Each searched parameter has a gene for each input and each group of tensors."""
+    """Maps genes to a blend. Each searched parameter has a gene for each input and each group of tensors."""
 
     has_discrete_genes = False
 
@@ -96,7 +96,7 @@ class ParameterSpace(Space):
         return ParameterSpace(stage, self._graph, self._inputs, self._blank.seed)
 
     def mixture(self, weights: Mapping[str, float]) -> np.ndarray:
-        """The genes that give these inputs these weights, and keep every entry."""
+        """Returns the genes that give these inputs these weights, and drop no entry."""
 
         def value(row: _Row) -> float:
             if row.parameter == "weight":
@@ -182,7 +182,7 @@ class ParameterSpace(Space):
 
 
 class GeneGroups:
-    """Each tensor takes its group's value or, under `smooth`, one between those of two neighbouring groups."""
+    """Groups the tensors that share a gene. Under `smooth`, a tensor lies between two neighbouring groups."""
 
     def __init__(self, keys: Sequence[TensorKey], stage: Stage, depth: int) -> None:
         span = {"model": depth, "layer": 1, "tensor": 1}.get(str(stage.genes)) or int(stage.genes)
@@ -199,13 +199,14 @@ class GeneGroups:
         self.count, self._lower, self._upper = len(labels), np.array(lower, int), np.array(upper, int)
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each group to one for each tensor."""
+        """Returns a value for each tensor, given one for each group."""
         return values[self._lower] + self._shares * (values[self._upper] - values[self._lower])
 
     def gather(self, values: np.ndarray) -> np.ndarray:
-        """The transpose of `spread`."""
+        """Returns the sum of the tensors' values for each group, which is the transpose of `spread`."""
         lower = np.bincount(self._lower, values * (1 - self._shares), self.count)
         return lower + np.bincount(self._upper, values * self._shares, self.count)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
+        """Returns the mean of the tensors' values for each group."""
         return self.gather(values) / self.gather(np.ones(len(values)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Scaling(NamedTuple):
-    """Genes of zero scale nothing."""
+    """Describes one way of turning genes into hop scales. Genes of zero give scales of 1."""
 
     size: int
     sigma: float
@@ -18,11 +18,12 @@ class Scaling(NamedTuple):
 
 
 def unscaled() -> Scaling:
+    """Returns the scaling that has no genes, and leaves every scale at 1."""
     return Scaling(0, 0.0, 0.0, lambda genes, path: torch.zeros(len(path), dtype=genes.dtype))
 
 
 def full_matrix(layers: int) -> Scaling:
-    """The paper's: the hop from layer i to layer j has scale 1 + W[i][j]."""
+    """Returns the paper's scaling, in which the hop from layer i to layer j has scale 1 + W[i][j]."""
 
     def log_stream(genes: Tensor, path: Tensor) -> Tensor:
         return _running((1 + genes.view(layers, layers)[path[:-1], path[1:]]).clamp_min(0.01).log())
@@ -31,13 +32,13 @@ def full_matrix(layers: int) -> Scaling:
 
 
 def matrix_by_depth(depth_of: np.ndarray) -> Scaling:
-    """1 + W[i][j] = c[depth of j] / c[depth of i]. A gene then changes what one layer adds, and nothing after it."""
+    """Returns the scaling c[depth of j] / c[depth of i], in which a gene changes only what one layer adds."""
     depths = torch.from_numpy(depth_of)
     return Scaling(int(depth_of.max()) + 1, 0.05, 0.04, lambda genes, path: genes[depths[path]])
 
 
 def network(layers: int, longest: int, hidden: int = 16) -> Scaling:
-    """A hop's log-scale from the two layers' indices and the step, through one hidden layer."""
+    """Returns a scaling that computes a hop's log-scale from its layers and its step, through one hidden layer."""
     rng = np.random.default_rng(0)
     slopes = rng.normal(0, 4, (3, hidden))
     # Each unit's edge starts somewhere among the hops, so that together they can tell neighbouring hops apart.

@@ -20,10 +20,10 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "fl
 
 
 def _locate(given: Any, info: ValidationInfo) -> Location:
-    if isinstance(given, dict) and "path" in given:
-        given = "@".join(str(given[key]) for key in ("path", "revision") if given.get(key))
     if isinstance(given, dict) and given.get("override_architecture"):
         raise ValueError("'override_architecture' is not supported")
+    if isinstance(given, dict) and "path" in given:
+        given = "@".join(str(given[key]) for key in ("path", "revision") if given.get(key))
     if isinstance(given, str) and "+" in given and not Path(given).exists():
         given = dict(zip(("model", "lora"), given.split("+", 1), strict=True))
     if isinstance(given, dict) and "model" in given:
