@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-DRAFTS = ".*.draft-*"  # matches the temporary folders that a killed process may leave behind
+TEMPORARY_GLOB = ".*.draft-*"  # matches the temporary folders that a killed process may leave behind
 
 
 @contextmanager

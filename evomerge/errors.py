@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-Place = tuple[str | int, ...]  # the keys that lead to a value in a file
+KeyPath = tuple[str | int, ...]  # the keys that lead to a value in a file
 
 
-class Fault(NamedTuple):
+class ValidationIssue(NamedTuple):
     """Describes one error in an input file, and the keys that lead to it."""
 
-    place: Place
+    place: KeyPath
     message: str
     meant: str | None = None  # the name that a misspelt one is closest to
     is_key: bool = False  # the last key of `place` is itself unknown, rather than its value being wrong
@@ -21,14 +21,14 @@ class Fault(NamedTuple):
 class InputError(Exception):
     """Signals that the user's input is wrong. Its message names the cause."""
 
-    faults: Sequence[Fault] = ()  # the individual causes, if the error was raised by `Faults`
+    faults: Sequence[ValidationIssue] = ()  # the individual causes, if the error was raised by `ErrorCollector`
 
 
-class Faults:
+class ErrorCollector:
     """Collects input errors, so that all of them can be reported at once."""
 
     def __init__(self) -> None:
-        self.found: list[Fault] = []
+        self.found: list[ValidationIssue] = []
 
     @contextmanager
     def at(self, *place: str | int) -> Iterator[None]:
@@ -36,7 +36,7 @@ class Faults:
         try:
             yield
         except InputError as error:
-            self.found += error.faults or [Fault(place, str(error))]
+            self.found += error.faults or [ValidationIssue(place, str(error))]
 
     def raise_any(self) -> None:
         """Raises one `InputError` with all the recorded faults, if there are any."""
@@ -54,10 +54,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else ""
 
 
-def unknown_name(place: Place, kind: str, name: str, known: Iterable[str]) -> Fault:
+def unknown_name(place: KeyPath, kind: str, name: str, known: Iterable[str]) -> ValidationIssue:
     """Returns the fault for a name that is not among the known ones, with the closest match as a suggestion."""
     names = list(known)
-    return Fault(
+    return ValidationIssue(
         place, f"unknown {kind} '{name}'.{suggestion(name, names)}", nearest(name, names), kind == "key", (name,)
     )
 

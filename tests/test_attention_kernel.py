@@ -79,7 +79,7 @@ def test_the_kernel_and_the_gathered_attention_match_the_formula(kind, tiles, dt
         for count, heads in ((tokens, 4), (rows, 2), (rows, 2))
     )
     arguments = metadata, query, key, value, 0.3, window, softcap
-    for found in (attention_kernel.attend_in_place(tiles, *arguments), attend_gathered(*arguments)):
+    for found in (attention_kernel.attend_triton(tiles, *arguments), attend_gathered(*arguments)):
         torch.testing.assert_close(found.cpu().double(), plain_attention(*arguments), rtol=0, atol=TOLERANCES[dtype])
 
 

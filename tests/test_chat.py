@@ -88,8 +88,8 @@ def test_a_stop_string_counts_only_after_the_thinking(marker):
         GenerateRequest((2,), 99, ("\n",), (), think_end=marker),
     )
     stop_checker = StopChecker(tokenizer, {})
-    length = next(filter(None, (stop_checker.length_if_over(request, answer[: n + 1], n) for n in range(len(answer)))))
-    assert stop_checker.length_if_over(request, answer, 0) == length
+    length = next(filter(None, (stop_checker.finished_length(request, answer[: n + 1], n) for n in range(len(answer)))))
+    assert stop_checker.finished_length(request, answer, 0) == length
     assert stop_checker.completion(request, answer[:length]) == (f"x\ny{marker}\n\nzz\n", False)
 
 

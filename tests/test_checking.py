@@ -71,7 +71,7 @@ def test_any_value_anywhere_gives_a_recipe_or_a_message(edits):
         part, key = places[place % len(places)]
         part[key] = value
     try:
-        assert open_recipe(recipe).validated().filled()["models"]
+        assert open_recipe(recipe).validated().with_defaults()["models"]
     except InputError as error:
         assert str(error).startswith("the recipe is not valid:\n  ")
 

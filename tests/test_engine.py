@@ -94,7 +94,7 @@ def test_attention_over_more_than_256_keys_is_that_of_transformers(tmp_path, win
     sequences = [stem, (*stem[:400], 5, 6, 7), stem[:257], stem[:250], stem[100:140]]
     asked = [LoglikelihoodRequest(tokens, 30) for tokens in sequences]
     asked += [GenerateRequest(tokens, 12, (), GREEDY) for tokens in sequences]
-    engine = engine_of(sources, chunk_tokens=128, cache=1 << 20)
+    engine = engine_of(sources, chunk_tokens=128, kv_cache=1 << 20)
     assert engine.supports_gradients
     assert_answers_as_stock(run_model(engine, sources.models["a"], asked), model, asked)
 
@@ -133,7 +133,7 @@ def test_a_small_cache_and_few_slots_change_no_answer(planted, monkeypatch, burs
     monkeypatch.setattr(scheduler, "_HEADROOM", 5)
     sources, generations = sources_of(planted, "a"), requests(30)[1]
     row_bytes = 3 * 2 * 16 * 4
-    answers = run_model(engine_of(sources, cache=110 * row_bytes, sequences=6), sources.models["a"], generations)
+    answers = run_model(engine_of(sources, kv_cache=110 * row_bytes, sequences=6), sources.models["a"], generations)
     assert_answers_as_stock(answers, tiny.load(planted / "a"), generations)
 
 
@@ -231,7 +231,7 @@ def test_nan_is_reported_and_does_not_reach_the_next_candidate(planted):
 
 
 @pytest.mark.parametrize(
-    "plan", [{}, {"live": 0, "cache": 0, "resident": 0, "logit_rows": 16}], ids=["resident", "streamed"]
+    "plan", [{}, {"live": 0, "kv_cache": 0, "resident": 0, "logit_rows": 16}], ids=["resident", "streamed"]
 )
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.usefixtures("each_device")

@@ -44,7 +44,7 @@ def counted(gpu, work):
 @pytest.mark.parametrize("method", ["dare_ties", "ties"])
 def test_a_merge_is_one_launch_a_tensor_and_one_pass_over_the_bytes(planted, simulate, monkeypatch, method):
     monkeypatch.setitem(kernels.WORTH_COMPILING, "cuda", 0)
-    monkeypatch.setattr(kernels, "_LEAST_TO_TUNE_ON", 2)
+    monkeypatch.setattr(kernels, "_MIN_TO_TUNE_ON", 2)
     gpu, sources = simulate(), sources_of(planted, "base", "a", "b")
     live, (first, second) = engine_of(sources).backends[0]._live, blends(sources, method, 2)
     live.load(first)
@@ -149,7 +149,7 @@ def test_the_papers_paths_are_planned_on_24_gb(two_7b_models, simulate):
     simulate(memory=24 << 30)
     plan = plan_memory(two_7b_models, choose_device(None), None, Workload([1200] * 200, path_layers=64))
     assert not plan.spread and 28e9 < plan.largest_path < 29e9
-    assert plan.live + plan.cache + plan.resident + plan.working + plan.states + plan.in_transit <= plan.total
+    assert plan.live + plan.kv_cache + plan.resident + plan.working + plan.states + plan.in_transit <= plan.total
     assert "streamed for every token" in plan.describe()
 
 

@@ -55,9 +55,9 @@ def test_graphs_that_compute_wrongly_are_not_used(simulate, steps_down, monkeypa
 
 
 def test_a_decoding_step_that_waits_for_the_gpu_runs_eagerly(simulate, steps_down, monkeypatch):
-    gpu, choose = simulate(), Sampler.choose
+    gpu, sample = simulate(), Sampler.sample
     monkeypatch.setattr(
-        Sampler, "choose", lambda self, logits, *rest: (logits.sum().item(), choose(self, logits, *rest))[1]
+        Sampler, "sample", lambda self, logits, *rest: (logits.sum().item(), sample(self, logits, *rest))[1]
     )
     steps_down(NO_GRAPHS)
     assert not gpu.counts["captures"]
@@ -77,7 +77,7 @@ def test_a_card_without_bfloat16_merges_in_pieces(simulate, monkeypatch):
     arrays, settings = np.random.default_rng(0).normal(size=(4, 1 << 18)), ("dare_ties", [0.7, 0.4, 1.2], [0.6] * 3)
     expected = InMemory(arrays, torch.bfloat16, torch.device("cpu")).merge(*settings)
     monkeypatch.setitem(kernels.WORTH_COMPILING, "cuda", 0)
-    monkeypatch.setitem(kernels.PIECE, "cuda", 1 << 12)
+    monkeypatch.setitem(kernels.CHUNK, "cuda", 1 << 12)
     gpu = simulate(capability=75)
     assert torch.equal(InMemory(arrays, torch.bfloat16).merge(*settings), expected)
     assert gpu.peak < 6 * expected.nbytes  # four operands, the result, and scratch memory for one piece
@@ -97,7 +97,7 @@ def test_a_function_that_the_real_compiler_skips_is_not_taken_for_compiled(monke
         InMemory(arrays, device=torch.device("cpu")).merge("dare_linear", [1, 2], [0.5, 0.5])
     finally:
         torch._dynamo.reset()  # or it would skip the function in later tests too
-    assert max(sizes) == kernels.PIECE["cpu"] and len(take_fallbacks()) == 1
+    assert max(sizes) == kernels.CHUNK["cpu"] and len(take_fallbacks()) == 1
 
 
 def test_transformers_fetches_no_kernel_from_the_hub(planted, simulate, monkeypatch):

@@ -85,6 +85,7 @@ def test_mergekits_defaults_are_kept(planted, applied):
         ({"merge_method": "nuslerp"}, "exactly 2 models, not 1"),
         ({"chat_template": "exaone"}, "'exaone' is not supported"),
         ({"models": [{"model": {"model": "./a", "override_architecture": "X"}}]}, "'override_architecture'"),
+        ({"models": [{"model": {"path": "./a", "override_architecture": "X"}}]}, "'override_architecture'"),
         ({"models": None, "modules": {"vision_tower": {"models": [{"model": "./a"}]}}}, "'vision_tower'"),
         ({"models": None, "slices": [{"sources": [{"model": "./a", "layer_range": [0, 9]}]}]}, "which has 3 layers"),
     ],

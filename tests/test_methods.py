@@ -99,7 +99,7 @@ def test_masks_have_their_density_and_are_nested_and_independent():
 def test_compiled_in_pieces_and_on_any_device_gives_the_same_bits(method, normalize, monkeypatch, caplog):
     arrays = np.random.default_rng(0).normal(size=(4, 200_000))
     settings = method, [0.713, 0.391, 1.27], [0.6, 0.35, 0.9], normalize
-    monkeypatch.setitem(kernels.PIECE, "cpu", 7001)
+    monkeypatch.setitem(kernels.CHUNK, "cpu", 7001)
     expected = InMemory(arrays, device=torch.device("cpu")).merge(*settings)
     monkeypatch.setitem(kernels.WORTH_COMPILING, choose_device(None).type, 0)
     assert torch.equal(InMemory(arrays).merge(*settings), expected)

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 from evomerge.commands.prepare import prepare
-from evomerge.fitness.files.matching import is_right
+from evomerge.fitness.files.matching import is_correct
 from evomerge.recipe.loading import open_recipe
 from evomerge.runtime.options import Options
 
@@ -175,7 +175,7 @@ def test_scores_are_those_of_the_stock_model(folder, cli):
     ],
 )
 def test_comparing_answers(response, answer, match, pattern, expected):
-    assert is_right(response, answer, match, pattern) == expected
+    assert is_correct(response, answer, match, pattern) == expected
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -28,7 +28,7 @@ def vowels(documents, responses):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(reward, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(reward, "RETRY_DELAYS", (0, 0, 0))
 
 
 def test_a_failing_reward_stops_the_run_which_resumes_without_asking_twice(planted, search, cli):

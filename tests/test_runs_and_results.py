@@ -97,7 +97,7 @@ def test_another_budget_keeps_the_finished_run(planted, search, cli):
 
 
 def test_a_run_that_failed_before_its_first_score_takes_a_mended_recipe(planted, search, cli, monkeypatch):
-    monkeypatch.setattr(reward, "PAUSES", ())
+    monkeypatch.setattr(reward, "RETRY_DELAYS", ())
     cli("search", reward_recipe(planted, "def brief(*_): 1 / 0"), "--out", planted / "run", fails=True)
     assert search(reward_recipe(planted)).history
 
@@ -184,7 +184,7 @@ def test_a_folder_survives_an_interrupted_replacement(tmp_path, monkeypatch):
 
 def test_a_reward_that_hangs_is_reported_and_stops_at_the_time_limit(tmp_path, monkeypatch, caplog):
     (tmp_path / "slow.py").write_text("def slow(rows, _):\n    rows[0]['over'].wait(60)")
-    monkeypatch.setattr(reward, "FIRST_REPORT", 0.01)
+    monkeypatch.setattr(reward, "FIRST_WARNING_SECONDS", 0.01)
     slow, over = reward.Reward(tmp_path / "slow.py", "slow", 0.1), threading.Event()
     with pytest.raises(InputError, match="has not answered"):
         slow([{"over": over}], ["a"], SqliteCache())

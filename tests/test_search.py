@@ -218,7 +218,7 @@ def test_a_stage_starts_from_a_saved_merge(planted, search):
 
 def test_check_prints_a_recipe_that_means_the_same(planted, cli):
     printed = cli("check", tiny.write_recipe(planted, "ab", ["choice", "write"], stages=[BLEND, ROUTE])).out
-    assert yaml.safe_load(printed)["stages"][1]["models"] == ["blend", "a", "b"] and "generation cache" in printed
+    assert yaml.safe_load(printed)["stages"][1]["models"] == ["blend", "a", "b"] and "KV cache" in printed
     (planted / "filled.yaml").write_text(printed)
     assert yaml.safe_load(cli("check", planted / "filled.yaml").out) == yaml.safe_load(printed)
     assert (

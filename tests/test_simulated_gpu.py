@@ -40,7 +40,7 @@ def test_a_wait_under_capture(catches, monkeypatch):
     def waiting(self, *arguments):
         step(self, *arguments)
         if torch.cuda.is_current_stream_capturing():
-            self._sound.all().item()
+            self._is_finite.all().item()
 
     monkeypatch.setattr(decode_runner.DecodeRunner, "_step", waiting)
     catches("while a graph was being captured")
@@ -61,7 +61,7 @@ def test_an_upload_that_the_computing_stream_does_not_wait_for(catches, monkeypa
 
 
 def test_a_download_read_too_early(catches, monkeypatch):
-    monkeypatch.setattr(devices.Download, "result", lambda self: self._copy)
+    monkeypatch.setattr(devices.HostCopy, "result", lambda self: self._copy)
     catches("without waiting for it")
 
 

@@ -134,7 +134,7 @@ def test_a_holdout_file_takes_its_examples_from_the_searched_one(folder):
 
 
 def test_thoughts_that_were_cut_off_are_no_answer(folder, cli, monkeypatch):
-    monkeypatch.setattr("evomerge.fitness.files.file_task.is_right", lambda response, *_: bool(response))
+    monkeypatch.setattr("evomerge.fitness.files.file_task.is_correct", lambda response, *_: bool(response))
     task = own(folder, ROWS, **ASK, pattern="a", think_end="</think>", generation={"max_gen_toks": 2})
     assert json.loads(cli("eval", recipe_of(folder, task), "a", "--json").out)["a"]["own"] == 0
 

@@ -29,8 +29,8 @@ STAGES = [
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(sharding, "LEAST_TOKENS", 20)
-    monkeypatch.setattr(sharding, "LEAST_SEQUENCES", 2)
+    monkeypatch.setattr(sharding, "MIN_TOKENS", 20)
+    monkeypatch.setattr(sharding, "MIN_SEQUENCES", 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

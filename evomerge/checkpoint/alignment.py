@@ -87,11 +87,11 @@ def _with_chat_template(template: Source, sources: dict[str, Source], output: Ou
     if donor:
         # A turn in this template ends with the donor's end tokens.
         theirs, ours = donor.tokenizer(), aux_files.tokenizer(template.config).get_vocab()
-        ends = theirs.convert_ids_to_tokens(end_tokens(donor.generation_config, theirs))
+        ends = theirs.convert_ids_to_tokens(eos_token_ids(donor.generation_config, theirs))
         if lacking := [token for token in (*ends, *theirs.get_added_vocab()) if token in text and token not in ours]:
             raise InputError(f"the chat template needs {lacking[0]}, which the result lacks; set `tokenizer: union`")
         settings = template.generation_config
-        ids = dict.fromkeys([*end_tokens(settings), *(ours[token] for token in ends if token in ours)])
+        ids = dict.fromkeys([*eos_token_ids(settings), *(ours[token] for token in ends if token in ours)])
         aux_files = aux_files.with_json("generation_config.json", settings | {"eos_token_id": list(ids)})
     return template._replace(aux_files=aux_files)
 
@@ -113,7 +113,7 @@ def _with_overrides(template: Source, output: Output) -> Source:
     return template._replace(config=config, aux_files=aux_files)
 
 
-def end_tokens(generation_config: dict[str, Any], tokenizer: Any = None) -> list[int]:
+def eos_token_ids(generation_config: dict[str, Any], tokenizer: Any = None) -> list[int]:
     """Returns the distinct EOS token ids of a generation config and, if one is given, of a tokenizer."""
     configured = generation_config.get("eos_token_id")
     ids = [

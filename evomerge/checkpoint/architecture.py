@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from evomerge.errors import InputError
 
-Traits = tuple[tuple[str, Any], ...]  # one layer's values of the per-layer config keys, such as `layer_types`
+LayerConfig = tuple[tuple[str, Any], ...]  # one layer's values of the per-layer config keys, such as `layer_types`
 
 HEAD_NAME = re.compile(r"(lm_head|embed_out)\.\w+$")
 # Old releases of transformers saved these constants beside the weights.
@@ -115,7 +115,7 @@ def hf_config(config: dict[str, Any]) -> Any:
     return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
 
 
-def layer_traits(config: dict[str, Any], layer: int) -> Traits:
+def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:
     """Returns the config values that can set this layer apart from the others, such as its attention type."""
     traits = [(key, config[key][layer]) for key in _PER_LAYER_LISTS if config.get(key)]
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) > 1:
@@ -133,7 +133,7 @@ def check_movable(config: dict[str, Any]) -> None:
         raise InputError("its layers cannot be reordered, because its config does not state their number")
 
 
-def restacked(config: dict[str, Any], layers: Sequence[Traits]) -> dict[str, Any]:
+def config_for_layers(config: dict[str, Any], layers: Sequence[LayerConfig]) -> dict[str, Any]:
     """Returns the config of a model that has these layers in this order."""
     changes: dict[str, Any] = {key: len(layers) for key in _DEPTH_KEYS if key in config}
     for key in dict(layers[0]):

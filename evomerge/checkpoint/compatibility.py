@@ -30,7 +30,7 @@ def check_same_depth(depths: dict[str, int]) -> None:
         raise InputError(f"blending needs equally many layers, but {listed}. A data_flow stage can join them")
 
 
-def check_settings(sources: dict[str, Source]) -> None:
+def check_configs_agree(sources: dict[str, Source]) -> None:
     """Raises if the sources' configs differ in a setting that changes what the same weights compute."""
     (first_name, first), *others = sources.items()
     for name, source in others:

@@ -27,18 +27,18 @@ from evomerge.checkpoint.tensors import (
     read_json,
     same_values,
 )
-from evomerge.errors import Faults, InputError, error_context
+from evomerge.errors import ErrorCollector, InputError, error_context
 
 
 def open_sources(
-    locations: dict[str, Location], base: Location | None = None, faults: Faults | None = None
+    locations: dict[str, Location], base: Location | None = None, faults: ErrorCollector | None = None
 ) -> dict[str, Source]:
     """Opens the checkpoint or adapter at each location, and returns the sources by name.
 
     `base` is the recipe's base, which an adapter may fall back on. With `faults`, a source that cannot be opened is
     recorded there and left out.
     """
-    opener, sources, noted = _Opener(base), {}, faults or Faults()
+    opener, sources, noted = _Opener(base), {}, faults or ErrorCollector()
     for name, location in locations.items():
         with noted.at("models", name), error_context(f"model '{name}'", OSError):
             sources[name] = opener.open(location)
@@ -140,12 +140,12 @@ def _language_model(
     config: dict[str, Any], stored: dict[str, StoredTensor]
 ) -> tuple[dict[str, Any], dict[str, StoredTensor], VLMParts]:
     """Splits a vision-language model into its language model's config and tensors, and the remaining parts."""
-    carried = {name: tensor for name, tensor in stored.items() if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
-    inner = {name: tensor for name, tensor in stored.items() if name not in carried}
+    non_text_tensors = {name: tensor for name, tensor in stored.items() if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
+    inner = {name: tensor for name, tensor in stored.items() if name not in non_text_tensors}
     text_config = hf_config(config).get_text_config().to_diff_dict()  # as saved, it leaves out the defaults
     text_config["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in inner)
     renamed = {LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
-    return text_config, renamed, VLMParts(config | {"tie_word_embeddings": None}, TensorNames(inner), carried)
+    return text_config, renamed, VLMParts(config | {"tie_word_embeddings": None}, TensorNames(inner), non_text_tensors)
 
 
 def _aux_files(folder: Path) -> AuxFiles:

@@ -23,7 +23,7 @@ class VLMParts(NamedTuple):
 
     config: dict[str, Any]
     naming: TensorNames  # the names that the language model's tensors have in the whole checkpoint
-    carried: dict[str, StoredTensor]  # the vision tower and the projector, which are copied unmerged
+    non_text_tensors: dict[str, StoredTensor]  # the vision tower and the projector, which are copied unmerged
 
 
 class Source(NamedTuple):
@@ -48,9 +48,9 @@ class Source(NamedTuple):
         return len({key.layer for key in self.tensors} - {None})
 
     @property
-    def carried_size(self) -> int:
+    def non_text_numel(self) -> int:
         """Returns the number of parameters outside the language model, such as those of a vision tower."""
-        return sum(math.prod(tensor.shape) for tensor in self.vlm.carried.values()) if self.vlm else 0
+        return sum(math.prod(tensor.shape) for tensor in self.vlm.non_text_tensors.values()) if self.vlm else 0
 
     @property
     def by_token(self) -> list[TensorKey]:
@@ -74,4 +74,4 @@ class Source(NamedTuple):
             return self.config, {self.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
         shared = {key: self.config[key] for key in ("tie_word_embeddings", "vocab_size") if key in self.vlm.config}
         named = {self.vlm.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
-        return self.vlm.config | shared | {"text_config": self.config}, {**named, **self.vlm.carried}
+        return self.vlm.config | shared | {"text_config": self.config}, {**named, **self.vlm.non_text_tensors}

@@ -12,13 +12,13 @@ _LITERAL_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized",
 
 
 def extend_tokenizer(
-    speaker: Source, aux_files: AuxFiles, others: Sequence[Source], further: Iterable[str]
+    tokenizer_source: Source, aux_files: AuxFiles, others: Sequence[Source], further: Iterable[str]
 ) -> AuxFiles:
-    """Returns `aux_files`, which hold the tokenizer of `speaker`, with more tokens added to that tokenizer.
+    """Returns `aux_files`, which hold the tokenizer of `tokenizer_source`, with more tokens added to that tokenizer.
 
     It gains the tokens and BPE merges of `others`, and each of `further` as an added token.
     """
-    ours = _tokenizer_json(speaker)
+    ours = _tokenizer_json(tokenizer_source)
     added = {token["content"]: token for token in ours["added_tokens"]}
     ids = _base_vocab(ours) | {token: entry["id"] for token, entry in added.items()}
     count, next_id, vocab_grew = len(ids), max(ids.values()) + 1, False

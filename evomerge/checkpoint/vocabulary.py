@@ -42,16 +42,20 @@ class Vocabularies:
             ids[name] = {token: index for token, index in tokens.items() if index < source.config["vocab_size"]}
         return ids
 
-    def matched(self, template: Source, speaker: str, output: Output, base: str | None) -> dict[str, Source]:
+    def matched(self, template: Source, tokenizer_source: str, output: Output, base: str | None) -> dict[str, Source]:
         """Returns the sources with their embedding and head rows in the order of the template's tokenizer.
 
-        `speaker` names the source whose tokenizer the template's was extended from.
+        `tokenizer_source` names the source whose tokenizer the template's was extended from.
         """
         wanted = template.tokenizer().get_vocab()
         known = set(output.tokens).union(*self._ids.values())
         tokens = 1 + max(index for token, index in wanted.items() if token in known)
         multiple = output.pad_to_multiple_of
-        size = tokens + -tokens % multiple if multiple else max(tokens, self._sources[speaker].config["vocab_size"])
+        size = (
+            tokens + -tokens % multiple
+            if multiple
+            else max(tokens, self._sources[tokenizer_source].config["vocab_size"])
+        )
 
         names = list(self._sources)
         own = np.full((len(names), tokens), -1)

@@ -6,14 +6,14 @@ from pathlib import Path
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.writing import check_unused
 from evomerge.config.validation import Validation
-from evomerge.config.yaml_file import ROOM_FOR_A_MERGE, read_yaml
+from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, read_yaml
 from evomerge.errors import InputError, error_context, suggestion
 from evomerge.merge.devices import choose_device
 from evomerge.merge.export import export
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.materializer import Materializer
 from evomerge.merge.saved import SavedMerge
-from evomerge.recipe.mergekit.config import MARK, MergekitConfig
+from evomerge.recipe.mergekit.config import MERGEKIT_KEY, MergekitConfig
 from evomerge.recipe.mergekit.merge import translate
 from evomerge.results import Applied
 from evomerge.run.model_card import model_card_files
@@ -42,10 +42,12 @@ def apply(
 
 def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
     """Returns the merge graph of a saved merge, of the folder that holds one, or of a mergekit config."""
-    file = read_yaml(path / "merge.yaml" if path.is_dir() else path, last_key_wins_with=MARK, room=ROOM_FOR_A_MERGE)
+    file = read_yaml(
+        path / "merge.yaml" if path.is_dir() else path, last_key_wins_with=MERGEKIT_KEY, room=MERGE_SIZE_FACTOR
+    )
     if file.content.keys() & {"fitness", "genome"}:
         raise InputError(f"{path} describes a search; run `evomerge search` on it")
-    if MARK not in file.content:
+    if MERGEKIT_KEY not in file.content:
         return MergeGraph.of_saved(_relocated(Validation(SavedMerge, file).validated(), moved))
     if moved:
         raise InputError("--source is for a saved merge; in a mergekit config, change the path")

@@ -11,7 +11,7 @@ from evomerge.config.yaml_file import to_yaml
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
 from evomerge.fitness.document import Document
 from evomerge.fitness.examples import expected_answer, shortened
-from evomerge.fitness.significance import LEAST_FAMILIES, can_judge, detectable_gain
+from evomerge.fitness.significance import MIN_FAMILIES, detectable_gain, has_enough_holdout
 from evomerge.fitness.task import Task
 from evomerge.fitness.verdict import EQUIVALENCE
 from evomerge.recipe.recipe import Recipe
@@ -26,7 +26,7 @@ _CHOICES_SHOWN, _DOCUMENTS_MEASURED = 8, 200
 def check_recipe(validation: Validation[Recipe], options: Options) -> str:
     """Returns the recipe as YAML with its defaults filled in, and comments on what the search will do and need."""
     check_options(options)
-    with validation.checking_further() as recipe:
+    with validation.collect_errors() as recipe:
         prepared = prepare(recipe, options)
     plan, sources = prepared.plan, prepared.plan.sources
     memory = local_plan(sources, plan.workload(), options)
@@ -37,7 +37,7 @@ def check_recipe(validation: Validation[Recipe], options: Options) -> str:
     notes.append(f"Disk for the result: up to {disk_needed(plan) / 1e9:.2f} GB.")
     tokenizer_source = sources.output.tokenizer or sources.like
     notes.append(f"The result takes its config from '{sources.like}', and its tokenizer from '{tokenizer_source}'.")
-    filled = to_yaml(recipe.filled())
+    filled = to_yaml(recipe.with_defaults())
     return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
 
 
@@ -87,16 +87,18 @@ def _sensitivity(all_tasks: Sequence[Task]) -> Iterator[str]:
         yield "Nothing is held out, so there will be no verdict."
         return
     tasks = [task for task in all_tasks if task.settings.weight]
-    if not can_judge(tasks):
+    if not has_enough_holdout(tasks):
         yield (
-            f"The verdict will be inconclusive: the holdout needs {LEAST_FAMILIES} independent documents or groups, "
+            f"The verdict will be inconclusive: the holdout needs {MIN_FAMILIES} independent documents or groups, "
             "and two in each task."
         )
         return
     is_accuracy = all(task.metric in _BINARY_METRICS for task in tasks)
     spread = math.sqrt(_USUAL_DISAGREEMENT) if is_accuracy else 1.0
     gain = spread * detectable_gain(tasks)
-    alone = [f"{spread * detectable_gain([task]):.2f} on {task.name} alone" for task in tasks if can_judge([task])]
+    alone = [
+        f"{spread * detectable_gain([task]):.2f} on {task.name} alone" for task in tasks if has_enough_holdout([task])
+    ]
     yield f"The holdout can detect a gain of about {gain:.2f}" + (f" ({', '.join(alone)})." if alone[1:] else ".")
     if is_accuracy and gain > EQUIVALENCE:
         yield "With a smaller gain, the verdict will probably be inconclusive."

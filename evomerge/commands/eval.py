@@ -20,7 +20,7 @@ from evomerge.fitness.results import DocumentBatch
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Unchanged
 from evomerge.merge.sources import Sources
-from evomerge.optimize.plan import answer_lengths
+from evomerge.optimize.plan import sequence_lengths
 from evomerge.recipe.recipe import Recipe
 from evomerge.runtime.clock import WorkClock
 from evomerge.runtime.codec import ModelCodec
@@ -63,7 +63,7 @@ def _open(model: str, recipe: Recipe) -> MergeGraph:
 def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
     sources, tokenizer = graph.sources, graph.sources.template.tokenizer()
     tasks = task_loader(recipe, sources, tokenizer, options, datetime.now()).load(recipe.fitness)
-    plan = local_plan(sources, Workload(answer_lengths(tasks), model=graph.result), options)
+    plan = local_plan(sources, Workload(sequence_lengths(tasks), model=graph.result), options)
     executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
     executor.prefer([])  # each tensor is needed only once
     cache = SqliteCache()

@@ -10,9 +10,9 @@ from pathlib import Path
 from evomerge.checkpoint.lineage import lineage
 from evomerge.checkpoint.location import Location, short_names
 from evomerge.commands.init_task import PROMPT_ADVICE, guess_task
-from evomerge.errors import Faults, InputError, error_context
+from evomerge.errors import ErrorCollector, InputError, error_context
 from evomerge.fitness.files.rows import SUFFIXES, read_rows, suffix_of
-from evomerge.fitness.settings import UNSETTLED
+from evomerge.fitness.settings import PLACEHOLDER
 
 _ROWS_TO_GUESS_FROM = 100_000
 
@@ -23,7 +23,7 @@ def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str 
         raise InputError(f"{out} already exists; choose another --out")
     # A shell turns `--data *.csv` into one option and further arguments.
     data_files = [model for model in models if suffix_of(model) in SUFFIXES and Path(model).is_file()]
-    data, faults = [*data, *map(Path, data_files)], Faults()
+    data, faults = [*data, *map(Path, data_files)], ErrorCollector()
     locations = list(dict.fromkeys(Location.parse(model, Path()) for model in models if model not in data_files))
     if not locations:
         raise InputError("name at least one model")
@@ -86,7 +86,7 @@ def _task(name: str, file: Path, path: str) -> Iterator[str]:
     with error_context(str(file)):
         for key, value, comment in guess_task(rows):
             written = f"[{', '.join(map(_scalar, value))}]" if isinstance(value, list) else _scalar(value)
-            yield f"      {key}: {UNSETTLED if value == UNSETTLED else written}  # {' '.join(comment.splitlines())}"
+            yield f"      {key}: {PLACEHOLDER if value == PLACEHOLDER else written}  # {' '.join(comment.splitlines())}"
 
 
 def _relative(path: Path, recipe: Path) -> str:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from evomerge.errors import InputError
 from evomerge.fitness.files.templates import as_text
-from evomerge.fitness.settings import UNSETTLED
+from evomerge.fitness.settings import PLACEHOLDER
 
 _ANSWERS = ("answer", "label", "target", "output", "response", "completion", "chosen", "category", "class")
 _PROMPTS = ("instruction", "context", "input", "prompt", "question", "query", "sentence", "text")  # in prompt order
 _CHOICES = ("choices", "options")
-_MOST_CHOICES, _MOST_WORDS_TO_MATCH = 20, 5
+_MAX_CHOICES, _MAX_WORDS_TO_MATCH = 20, 5
 PROMPT_ADVICE = "word it as the models were trained; {{name}} stands for a column"
 
 Rows = list[dict[str, Any]]
@@ -36,7 +36,7 @@ def guess_task(rows: Rows) -> Iterator[Guess]:
         if column.count(name) > 1 and name.casefold() not in (*_ANSWERS, *_PROMPTS):
             raise InputError(f"its first row seems to be data, as '{name}' recurs below it; add a row of column names")
     if chats := [name for name, column in texts.items() if re.match(r'\[\s*\{.*"(role|from)"', column[0], re.S)]:
-        yield Guess("messages", chats[0] if len(chats) == 1 else UNSETTLED, f"scored by perplexity; one of {chats}")
+        yield Guess("messages", chats[0] if len(chats) == 1 else PLACEHOLDER, f"scored by perplexity; one of {chats}")
         return
 
     choices = next((name for name in texts if name.casefold() in _CHOICES and texts[name][0].startswith("[")), None)
@@ -51,13 +51,13 @@ def guess_task(rows: Rows) -> Iterator[Guess]:
         advice = PROMPT_ADVICE + (f"; not used: {unused}" if unused and answer else "")
         yield Guess("prompt", _template(prompt_columns, answer, texts), advice)
     else:
-        yield Guess("prompt", UNSETTLED, f"{PROMPT_ADVICE}, and the columns are {list(texts)}")
+        yield Guess("prompt", PLACEHOLDER, f"{PROMPT_ADVICE}, and the columns are {list(texts)}")
     if answer is None:
         whole = (
             f"If these are whole texts for the model to predict, replace prompt and answer with `text: {columns[0]}`"
         )
         advice = "Prompts alone need a `reward` in its place. " + whole if len(columns) == 1 else f"One of {columns}"
-        yield Guess("answer", UNSETTLED, f"the column with the right answer. {advice}")
+        yield Guess("answer", PLACEHOLDER, f"the column with the right answer. {advice}")
         return
     yield Guess("answer", answer, "the column with the right answer")
     if choices or (labels := _labels(texts[answer])):
@@ -84,12 +84,12 @@ def _answer_column(columns: list[str], texts: dict[str, list[str]]) -> str | Non
 def _labels(answers: list[str]) -> list[str]:
     """Returns the distinct answers, each in its commonest spelling, if they are few enough to be class labels."""
     spellings = {text.casefold(): text for text, _ in reversed(Counter(filter(None, answers)).most_common())}
-    return sorted(spellings.values()) if 2 <= len(spellings) <= min(_MOST_CHOICES, len(answers) / 4) else []
+    return sorted(spellings.values()) if 2 <= len(spellings) <= min(_MAX_CHOICES, len(answers) / 4) else []
 
 
 def _is_free_text(answers: list[str]) -> bool:
     words = statistics.median(max(len(text.split()), len(text) / 12) for text in answers)
-    return words > _MOST_WORDS_TO_MATCH or any("\n" in text for text in answers)
+    return words > _MAX_WORDS_TO_MATCH or any("\n" in text for text in answers)
 
 
 def _template(columns: list[str], answer: str | None, texts: dict[str, list[str]]) -> str:

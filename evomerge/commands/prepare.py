@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from evomerge.checkpoint.architecture import hf_config
-from evomerge.checkpoint.compatibility import check_settings
+from evomerge.checkpoint.compatibility import check_configs_agree
 from evomerge.checkpoint.lineage import check_ancestry
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.output import Output
-from evomerge.errors import Faults, error_context
+from evomerge.errors import ErrorCollector, error_context
 from evomerge.fitness.baselines import Baseline, make_baseline
 from evomerge.fitness.loading import TaskLoader, check_lengths
 from evomerge.fitness.task import Task
@@ -35,7 +35,7 @@ def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Pr
 
     After an input error it goes on with what is left, so as to report all errors at once.
     """
-    faults, stages, now = Faults(), recipe.filled_stages(), now or datetime.now()
+    faults, stages, now = ErrorCollector(), recipe.resolved_stages(), now or datetime.now()
     sources, tokenizer, notes = _open_sources(recipe, faults), None, []
     with faults.at("models", sources.like), error_context(f"model '{sources.like}'"):
         tokenizer = sources.template.tokenizer()
@@ -79,7 +79,7 @@ def disk_needed(plan: SearchPlan) -> int:
     return bytes_needed(plan.sources, plan.depths()[plan.stages[-1].name])
 
 
-def _open_sources(recipe: Recipe, faults: Faults) -> Sources:
+def _open_sources(recipe: Recipe, faults: ErrorCollector) -> Sources:
     opened = open_sources(recipe.locations, recipe.base, faults)
     if recipe.base and not recipe.models.get("base"):
         faults.found[:] = [f._replace(place=("base",)) if f.place == ("models", "base") else f for f in faults.found]
@@ -90,7 +90,7 @@ def _open_sources(recipe: Recipe, faults: Faults) -> Sources:
     if len(opened) == len(recipe.locations):
         with faults.at("models"):
             if recipe.output.like is None:
-                check_settings(models)
+                check_configs_agree(models)
         with faults.at("output" if recipe.output != Output() else "models"):
             output = recipe.output.model_copy(update={"like": recipe.output.like or like})
             return Sources(opened, output, recipe.base_name)
@@ -100,7 +100,7 @@ def _open_sources(recipe: Recipe, faults: Faults) -> Sources:
 def _baselines(
     recipe: Recipe, sources: Sources, tokenizer: RequestTokenizer, tasks: list[Task], now: datetime
 ) -> dict[str, Baseline]:
-    faults, baselines = Faults(), {}
+    faults, baselines = ErrorCollector(), {}
     for name in dict.fromkeys([*recipe.models, *recipe.locations]):
         place = ("models", name) if name in recipe.models else ("base",)
         with faults.at(*place), error_context(f"model '{name}'"):

@@ -11,7 +11,7 @@ from evomerge.checkpoint.writing import check_disk_space
 from evomerge.commands.prepare import PreparedSearch, disk_needed, prepare
 from evomerge.config.validation import Validation
 from evomerge.fitness.evaluator import Evaluator
-from evomerge.merge.export import check_embeddings, export
+from evomerge.merge.export import check_embeddings_finite, export
 from evomerge.optimize.callbacks import Callback, CallbackList
 from evomerge.optimize.pipeline import Pipeline
 from evomerge.recipe.recipe import Recipe
@@ -45,14 +45,14 @@ def search(
     check_options(options)
     folder.check()
     progress.on_phase_begin("reading the models and tasks")
-    with validation.checking_further():
+    with validation.collect_errors():
         prepared = prepare(recipe, options, folder.began)
     if not folder.model.exists():  # before the folder is made
         check_disk_space(out, disk_needed(prepared.plan))
     for note in prepared.notes:
         log.warning("%s", note)
 
-    with folder.claimed(recipe.filled(), fingerprints(recipe, prepared.plan)):
+    with folder.locked(recipe.with_defaults(), fingerprints(recipe, prepared.plan)):
         if (summary := folder.finished_result()) is None:
             summary = _run(prepared, folder, options, CallbackList(RunLogger(folder, on_generation), progress), began)
         else:
@@ -75,7 +75,7 @@ def _run(
     """Searches, writes the model and the results, and returns what result.json holds."""
     plan = prepared.plan
     check_disk_space(folder.path, disk_needed(plan))
-    check_embeddings(plan.sources)
+    check_embeddings_finite(plan.sources)
     with folder.running() as cache:
         write_report(folder.path)
         with launch(plan.sources, prepared.tokenizer, plan.workload(), options) as executor:

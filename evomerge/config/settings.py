@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 
-from evomerge.errors import Fault, unknown_name
+from evomerge.errors import ValidationIssue, unknown_name
 
-MOST_FAULTS = 50
+MAX_ERRORS = 50
 
 
-class Invalid(ValueError):
+class InvalidSettings(ValueError):
     """Lets a validator report several faults, or a nested one. Their places are relative to the validated value."""
 
-    def __init__(self, faults: Sequence[Fault]) -> None:
+    def __init__(self, faults: Sequence[ValidationIssue]) -> None:
         super().__init__(" ".join(fault.message for fault in faults))
         self.faults = faults
 
@@ -29,9 +29,9 @@ class Settings(BaseModel):
     def _name_unknown_keys(cls, given: Any) -> Any:
         known = cls.model_fields
         if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
-            unknown = [key for key in given if key not in known][:MOST_FAULTS]
+            unknown = [key for key in given if key not in known][:MAX_ERRORS]
             if unknown:
-                raise Invalid([unknown_name((key,), "key", str(key), known) for key in unknown])
+                raise InvalidSettings([unknown_name((key,), "key", str(key), known) for key in unknown])
         return given
 
 
@@ -40,9 +40,9 @@ def folder_of(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""))
 
 
-def beside_the_file(path: Path, info: ValidationInfo) -> Path:
+def resolve_relative_path(path: Path, info: ValidationInfo) -> Path:
     """Resolves a path relative to the folder of the file that is being validated."""
     return (folder_of(info) / path.expanduser()).resolve()
 
 
-LocalPath = Annotated[Path, AfterValidator(beside_the_file)]
+LocalPath = Annotated[Path, AfterValidator(resolve_relative_path)]

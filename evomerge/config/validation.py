@@ -10,45 +10,45 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from evomerge.config.settings import MOST_FAULTS, Invalid
+from evomerge.config.settings import MAX_ERRORS, InvalidSettings
 from evomerge.config.yaml_file import YamlFile
-from evomerge.errors import Fault, InputError, Place, nearest
+from evomerge.errors import InputError, KeyPath, ValidationIssue, nearest
 
 S = TypeVar("S", bound=BaseModel)
-_MOST_ROUNDS = 12
+_MAX_ROUNDS = 12
 
 
 class Validation(Generic[S]):
     """Holds the result of validating a file: its faults, and the settings that could be salvaged from it."""
 
     def __init__(self, kind: type[S], file: YamlFile) -> None:
-        self.file, self._faults = file, list[Fault]()
-        self._keys: dict[Place, str] = {}  # what a misspelt key or value was probably meant to be
-        self._values: dict[Place, str] = {}
-        self._left_out: set[Place] = set()
-        self._values_left_out: set[Place] = set()  # those left out for a bad value, not an unknown key
-        self._origins: dict[Place, Place] = {}
+        self.file, self._faults = file, list[ValidationIssue]()
+        self._keys: dict[KeyPath, str] = {}  # what a misspelt key or value was probably meant to be
+        self._values: dict[KeyPath, str] = {}
+        self._left_out: set[KeyPath] = set()
+        self._values_left_out: set[KeyPath] = set()  # those left out for a bad value, not an unknown key
+        self._origins: dict[KeyPath, KeyPath] = {}
         self._names_left_out: set[str] = set()
         self._salvaged: S | None = None
         content = file.content
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             try:
                 self._salvaged = kind.model_validate(content, context={"folder": file.folder})
                 break
             except ValidationError as error:
                 self._note(error, content)
-            if () in self._left_out or len(self._faults) >= MOST_FAULTS:
+            if () in self._left_out or len(self._faults) >= MAX_ERRORS:
                 break
             self._origins = {}
             content = self._edited(file.content, (), ())
 
     def validated(self) -> S:
         """Returns the settings, or raises an `InputError` that lists every fault with its line."""
-        with self.checking_further() as settings:
+        with self.collect_errors() as settings:
             return settings
 
     @contextmanager
-    def checking_further(self) -> Iterator[S]:
+    def collect_errors(self) -> Iterator[S]:
         """Yields the salvaged settings for more checks, then raises the file's faults together with the block's."""
         faults = list(self._faults)
         if self._salvaged is not None:
@@ -57,11 +57,11 @@ class Validation(Generic[S]):
             except InputError as error:
                 if not error.faults and not faults:
                     raise
-                further = error.faults or [Fault((), str(error))]
+                further = error.faults or [ValidationIssue((), str(error))]
                 faults += [fault._replace(place=self._origin(fault.place)) for fault in further]
         if faults:
             lines = sorted(((self.file.line(fault.place), fault) for fault in faults), key=lambda pair: pair[0] or 0)
-            listed = "\n".join(list(dict.fromkeys(_describe(*each) for each in lines))[:MOST_FAULTS])
+            listed = "\n".join(list(dict.fromkeys(_describe(*each) for each in lines))[:MAX_ERRORS])
             raise InputError(f"{self.file.name} is not valid:\n{listed}")
 
     def _note(self, error: ValidationError, content: Any) -> None:
@@ -85,11 +85,11 @@ class Validation(Generic[S]):
                 self._names_left_out.update([key for key in origin if isinstance(key, str)][-1:])
                 self._names_left_out.update([str(value["name"])] if _has(value, "name") else [])
 
-    def _origin(self, place: Place) -> Place:
+    def _origin(self, place: KeyPath) -> KeyPath:
         """Maps a place in the edited content back to its place in the file."""
         return self._origins.get(place, place)
 
-    def _edited(self, value: Any, old: Place, new: Place) -> Any:
+    def _edited(self, value: Any, old: KeyPath, new: KeyPath) -> Any:
         """Returns the value with the corrections applied and the faulty parts left out.
 
         `old` is its place in the file, and `new` is its place in the edited content.
@@ -106,11 +106,11 @@ class Validation(Generic[S]):
         return self._values.get(old, value)
 
 
-def _faults_in(error: ValidationError, content: Any) -> list[Fault]:
-    specific, of_type = list[Fault](), dict[Place, Fault]()
-    for detail in error.errors()[: 4 * MOST_FAULTS]:
+def _faults_in(error: ValidationError, content: Any) -> list[ValidationIssue]:
+    specific, of_type = list[ValidationIssue](), dict[KeyPath, ValidationIssue]()
+    for detail in error.errors()[: 4 * MAX_ERRORS]:
         place, cause = _place_in(content, detail["loc"]), detail.get("ctx", {}).get("error")
-        if isinstance(cause, Invalid):
+        if isinstance(cause, InvalidSettings):
             specific += [fault._replace(place=place + fault.place) for fault in cause.faults]
         elif detail["type"].endswith(("_type", "_parsing")):
             of_type.setdefault(place, _fault_of(place, detail))
@@ -120,9 +120,9 @@ def _faults_in(error: ValidationError, content: Any) -> list[Fault]:
     return specific + [f for f in of_type.values() if all(s.place[: len(f.place)] != f.place for s in specific)]
 
 
-def _place_in(content: Any, location: Sequence[str | int]) -> Place:
+def _place_in(content: Any, location: Sequence[str | int]) -> KeyPath:
     """Returns the keys of an error's location that are in the file, without pydantic's labels for union members."""
-    place: Place = ()
+    place: KeyPath = ()
     for step in location:
         if _has(content, step):
             place, content = (*place, step), content[step]
@@ -133,27 +133,29 @@ def _has(value: Any, step: str | int | None) -> bool:
     return step in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ())
 
 
-def _value_at(content: Any, place: Place) -> Any:
+def _value_at(content: Any, place: KeyPath) -> Any:
     for step in place:
         content = content[step] if _has(content, step) else None
     return content
 
 
-def _fault_of(place: Place, detail: Any) -> Fault:
+def _fault_of(place: KeyPath, detail: Any) -> ValidationIssue:
     """Converts one of pydantic's errors into a fault with a readable message."""
     message, given = str(detail["msg"]).removeprefix("Value error, "), detail["input"]
     if detail["type"] == "too_short" and detail["ctx"]["min_length"] == 1:
-        return Fault(place, "it must not be empty")
+        return ValidationIssue(place, "it must not be empty")
     if detail["type"] == "missing":
-        return Fault(place, f"'{detail['loc'][-1]}' is missing")
+        return ValidationIssue(place, f"'{detail['loc'][-1]}' is missing")
     if detail["type"] == "value_error" or not isinstance(given, str | int | float):
-        return Fault(place, message)
+        return ValidationIssue(place, message)
     allowed = re.findall(r"'(\w+)'", detail["ctx"]["expected"]) if detail["type"] == "literal_error" else []
     meant = nearest(str(given), allowed)
-    return Fault(place, f"{message}, not {given!r:.60}" + (f". Did you mean '{meant}'?" if meant else ""), meant)
+    return ValidationIssue(
+        place, f"{message}, not {given!r:.60}" + (f". Did you mean '{meant}'?" if meant else ""), meant
+    )
 
 
-def _describe(line: int | None, fault: Fault) -> str:
+def _describe(line: int | None, fault: ValidationIssue) -> str:
     place = fault.place[:-1] if fault.is_key else fault.place
     keys = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
     return "  " + ": ".join(filter(None, [f"line {line}" if line else "", keys, fault.message]))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from evomerge.errors import InputError, Place
+from evomerge.errors import InputError, KeyPath
 
 MAX_FILE_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_VALUES = 1_000_000
-ROOM_FOR_A_MERGE = 16  # multiplies the size limits: a large mixture of experts has a million coefficients
+MERGE_SIZE_FACTOR = 16  # multiplies the size limits: a large mixture of experts has a million coefficients
 
 
 class YamlFile(NamedTuple):
@@ -23,7 +23,7 @@ class YamlFile(NamedTuple):
     content: dict[str, Any]
     tree: yaml.Node | None = None
 
-    def line(self, place: Place) -> int | None:
+    def line(self, place: KeyPath) -> int | None:
         """Returns the line number of the value at `place`, or else of the nearest value that encloses it."""
         node, line = self.tree, None
         for step in place:

@@ -176,7 +176,7 @@ def _generate_batch(model: Any, requests: list[GenerateRequest], stop_checker: S
     first, start, has_nan = requests[0], prompts.shape[1], False
 
     def is_finished(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-        lengths = [stop_checker.length_if_over(first, ids, len(ids) - 1) for ids in tokens[:, start:].tolist()]
+        lengths = [stop_checker.finished_length(first, ids, len(ids) - 1) for ids in tokens[:, start:].tolist()]
         return torch.tensor([length is not None for length in lengths], device=tokens.device)
 
     def replace_nan(_: Tensor, scores: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ def _generate_batch(model: Any, requests: list[GenerateRequest], stop_checker: S
         )  # fmt: skip
     generated = output[:, start:].tolist()
     return [
-        None if has_nan else stop_checker.completion(first, ids[: stop_checker.length_if_over(first, ids, 0)])
+        None if has_nan else stop_checker.completion(first, ids[: stop_checker.finished_length(first, ids, 0)])
         for ids in generated
     ]
 

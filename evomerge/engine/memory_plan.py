@@ -20,14 +20,14 @@ GPU_CONTEXT_BYTES = 700 << 20
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ENTRIES = {"cpu": 1 << 24, "cuda": 1 << 26}
 PASS_TOKENS = 1 << 15
-MOST_SEQUENCES = {"cpu": 256, "cuda": 512}
-LEAST_CACHE_SHARE = 1 / 32  # of the device's memory; with a smaller KV cache, generation is too slow to be useful
+MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
+MIN_CACHE_SHARE = 1 / 32  # of the device's memory; with a smaller KV cache, generation is too slow to be useful
 
 
 class Workload(NamedTuple):
     """Describes what a run will ask of the engine, as far as that affects memory."""
 
-    answer_lengths: Sequence[int] = ()  # the maximum length, prompt included, of each generation request
+    sequence_lengths: Sequence[int] = ()  # the maximum length, prompt included, of each generation request
     path_layers: int = 0  # the most distinct layers that a data-flow candidate can have
     statistic_bytes: float = 0  # bytes of merge statistics per model parameter
     model: LazyModel | None = None  # the one model to be run; without it, candidates are as large as the largest source
@@ -42,7 +42,7 @@ class MemoryPlan:
     total: int
     live: int  # the weights of one whole candidate; 0 if candidates are merged and scored a layer at a time
     largest_path: int  # a data-flow candidate's distinct layers; beyond `live`, it borrows from other budgets
-    cache: int  # the KV cache
+    kv_cache: int  # the KV cache
     states: int  # hidden states of the candidates that are scored together
     working: int  # activations, logits, and one layer's keys and values during prefill
     in_transit: int  # streamed tensors that are being uploaded
@@ -61,16 +61,18 @@ class MemoryPlan:
         """Returns how many bytes of the sources do not fit on the device and are streamed from the host."""
         return max(0, self.sources - self.resident)
 
-    def cache_beside(self, weights: int) -> int:
+    def kv_cache_beside(self, weights: int) -> int:
         """Returns the KV cache's size next to `weights` bytes of weights, shrunk if that lets them fit."""
-        left = self.live + self.cache + self.resident - weights
-        return min(self.cache, left) if weights > self.live and left >= self.total * LEAST_CACHE_SHARE else self.cache
+        left = self.live + self.kv_cache + self.resident - weights
+        return (
+            min(self.kv_cache, left) if weights > self.live and left >= self.total * MIN_CACHE_SHARE else self.kv_cache
+        )
 
     def tightened(self) -> "MemoryPlan":
         """Returns the plan to try after running out of memory, with smaller caches and batches."""
         return replace(
             self,
-            cache=self.cache * 3 // 4,
+            kv_cache=self.kv_cache * 3 // 4,
             states=self.states // 2,
             resident=min(self.resident, self.sources) * 3 // 4,
             chunk_tokens=max(BLOCK, self.chunk_tokens // 2),
@@ -88,12 +90,12 @@ class MemoryPlan:
             parts.append("each candidate spread over all GPUs and the host, on the slower transformers backend")
         else:
             parts.append(f"a live model of {_size(self.live)}" if self.live else "candidates scored layer by layer")
-        if self.cache:
-            parts.append(f"generation cache {_size(self.cache)}")
+        if self.kv_cache:
+            parts.append(f"KV cache {_size(self.kv_cache)}")
         parts.append(f"working space {_size(self.working + self.states + self.in_transit)}")
         summary = f"Memory on {self.device} ({_size(self.total)}): {', '.join(parts)}."
-        room = self.live + self.resident + self.cache - self.cache_beside(self.largest_path)
-        if self.cache and self.largest_path > room:
+        room = self.live + self.resident + self.kv_cache - self.kv_cache_beside(self.largest_path)
+        if self.kv_cache and self.largest_path > room:
             return (
                 f"{summary} A path may have {_size(self.largest_path)} of layers, and {_size(room)} fit. "
                 "The rest is then streamed for every token, which is slow; `max_layers` limits it."
@@ -127,25 +129,25 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
 
     live = model.size * dtype.itemsize
     largest_path = LazyModel(model.ends, model.layers[:1] * workload.path_layers).size * dtype.itemsize
-    in_flight = sorted(workload.answer_lengths, reverse=True)[: MOST_SEQUENCES[device.type]]
+    in_flight = sorted(workload.sequence_lengths, reverse=True)[: MAX_SEQUENCES[device.type]]
     if device.type == "cuda":  # the CUDA graphs of the decode step have their own memory pool
         working += len(in_flight) * (activation_bytes + config.vocab_size * 10)
-    cache = (sum(in_flight) + BLOCK) * key_bytes * len(model.layers) if in_flight else 0
+    kv_cache = (sum(in_flight) + BLOCK) * key_bytes * len(model.layers) if in_flight else 0
     room, in_transit = total - working - states, 0
-    if live + cache + source_bytes > room:
+    if live + kv_cache + source_bytes > room:
         in_transit = 2 * largest_part
-        if not cache:
+        if not kv_cache:
             # Score layer by layer, so that each streamed layer is uploaded once for the whole population.
             live, in_transit, states = 0, (2 * len(sources.aligned) + 1) * largest_part, 4 * states
         room = total - working - states - in_transit
-    spread = bool(cache) and device.type == "cuda" and room - live < min(cache, total * LEAST_CACHE_SHARE)
-    cache = 0 if spread else min(cache, max(room - live, int(total * LEAST_CACHE_SHARE)))
-    resident = 0 if spread else max(0, room - live - cache)
+    spread = bool(kv_cache) and device.type == "cuda" and room - live < min(kv_cache, total * MIN_CACHE_SHARE)
+    kv_cache = 0 if spread else min(kv_cache, max(room - live, int(total * MIN_CACHE_SHARE)))
+    resident = 0 if spread else max(0, room - live - kv_cache)
     expand = source_bytes + expansions <= resident
     return MemoryPlan(
-        device, dtype, total, live, largest_path, cache, states, working, in_transit, resident,
+        device, dtype, total, live, largest_path, kv_cache, states, working, in_transit, resident,
         source_bytes + (expansions if expand else 0), psutil.virtual_memory().available // 2, expand, spread,
-        chunk_tokens, pass_tokens, logit_rows, MOST_SEQUENCES[device.type],
+        chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type],
     )  # fmt: skip
 
 

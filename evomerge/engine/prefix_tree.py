@@ -53,7 +53,7 @@ class PrefixTree:
 
     def __init__(self, sequences: Sequence[Tokens], known: int = 0) -> None:
         """Takes sorted sequences. The first `known` tokens of the first one are already in the KV cache."""
-        shared = shared_lengths(sequences)
+        shared = common_prefix_lengths(sequences)
         self.known = known
         self.size = sum(map(len, sequences)) - sum(shared)
         self.padded_size = self.size + (known - self.size) % BLOCK
@@ -88,20 +88,22 @@ class PrefixTree:
         return chunks
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns the length of the longest common prefix of two sequences."""
     return bisect_left(range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1])
 
 
-def shared_lengths(sequences: Sequence[Tokens]) -> list[int]:
+def common_prefix_lengths(sequences: Sequence[Tokens]) -> list[int]:
     """Returns the length of the prefix that each sequence shares with the one before it."""
-    return [shared_length(before, sequence) for before, sequence in zip([(), *sequences], sequences, strict=False)]
+    return [
+        common_prefix_length(before, sequence) for before, sequence in zip([(), *sequences], sequences, strict=False)
+    ]
 
 
 def in_passes(sequences: Sequence[Tokens], most_tokens: int) -> Iterator[slice]:
     """Yields slices of sorted sequences whose trees have at most `most_tokens` nodes, or hold just one sequence."""
     start = size = 0
-    for index, common in enumerate(shared_lengths(sequences)):
+    for index, common in enumerate(common_prefix_lengths(sequences)):
         size += len(sequences[index]) - common
         if size > most_tokens and index > start:
             yield slice(start, index)

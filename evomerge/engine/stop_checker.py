@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from evomerge.checkpoint.alignment import end_tokens
+from evomerge.checkpoint.alignment import eos_token_ids
 from evomerge.engine.requests import Completion, GenerateRequest
 
 
@@ -17,7 +17,7 @@ class StopChecker:
         }
         self.generation_config = generation_config
 
-    def length_if_over(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
+    def finished_length(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
         """Returns how many generated tokens to keep if the sequence is finished, and else None.
 
         The first `checked` tokens are already known not to finish it.
@@ -41,7 +41,7 @@ class StopChecker:
         )
 
     def _natural_end(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
-        ends = end_tokens(self.generation_config | dict(request.options), self.tokenizer)
+        ends = eos_token_ids(self.generation_config | dict(request.options), self.tokenizer)
         length = next((index + 1 for index in range(checked, len(answer)) if answer[index] in ends), None)
         # A stop string may have begun in tokens already checked; no token is shorter than a byte.
         start = max(0, checked - max((len(stop.encode()) for stop in request.stops), default=0) - 1)

@@ -14,7 +14,7 @@ from evomerge.errors import InputError, error_context
 _BATCH = 8
 
 
-def as_files(images: Sequence[Any]) -> tuple[bytes, ...]:
+def encode_pngs(images: Sequence[Any]) -> tuple[bytes, ...]:
     """Returns each PIL image as the bytes of an RGB PNG file."""
     files = []
     for image in images:

@@ -14,7 +14,7 @@ from evomerge.engine.offload import HostMemory, Uploader
 from evomerge.merge.lazy import LazyModel, LazyTensor, MergedTensor, ScaledTensor, leaves, numel
 from evomerge.merge.materializer import Materializer, Statistic
 
-_LEAST_IN_TRANSIT = 1 << 30
+_MIN_IN_TRANSIT = 1 << 30
 
 Cached = LazyTensor | Statistic
 
@@ -32,7 +32,7 @@ class WeightCache(Materializer):
         self._resident_bytes = self._lent_bytes = 0
         self._mapped: dict[StoredTensor, Tensor] = {}
         self._held: dict[Cached, Tensor] | None = None
-        in_transit = max(plan.in_transit // 2, _LEAST_IN_TRANSIT // 4) if plan.streamed else _LEAST_IN_TRANSIT
+        in_transit = max(plan.in_transit // 2, _MIN_IN_TRANSIT // 4) if plan.streamed else _MIN_IN_TRANSIT
         self._upload = Uploader(plan.device, in_transit) if plan.device.type == "cuda" else None
         self._clear_host()
 
@@ -67,7 +67,7 @@ class WeightCache(Materializer):
         return value.to(self.dtype).to(self.plan.dtype)
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
+    def keep_streamed(self) -> Iterator[None]:
         """Keeps non-resident tensors until the block ends, so that each is streamed or expanded only once."""
         self._held = {}
         try:

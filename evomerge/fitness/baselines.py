@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from evomerge.checkpoint.alignment import end_tokens
+from evomerge.checkpoint.alignment import eos_token_ids
 from evomerge.checkpoint.architecture import hf_config
 from evomerge.checkpoint.compatibility import config_conflicts
 from evomerge.checkpoint.source import Source
@@ -81,7 +81,7 @@ def make_baseline(
 
 def _generation_settings(source: Source, tokenizer: Any) -> dict[str, Any]:
     settings = {key: value for key, value in source.generation_config.items() if key not in WITHOUT_EFFECT}
-    return settings | {"eos_token_id": sorted(end_tokens(source.generation_config, tokenizer))}
+    return settings | {"eos_token_id": sorted(eos_token_ids(source.generation_config, tokenizer))}
 
 
 def _tokenization_key(request_tokenizer: RequestTokenizer, chats: bool) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ import xxhash
 from lm_eval.models.utils import postprocess_generated_text
 
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
-from evomerge.engine.vlm_runner import as_files
+from evomerge.engine.vlm_runner import encode_pngs
 from evomerge.errors import error_context
 from evomerge.fitness.lm_eval_task import LmEvalTask, Responses
-from evomerge.fitness.tokenization import RequestTokenizer, TooLong, Truncation
+from evomerge.fitness.tokenization import ContextOverflow, RequestTokenizer, Truncation
 
 # For each lm-eval instance: its log-likelihood windows, or one generation request per repeat.
 Requests = list[list[LoglikelihoodRequest] | list[GenerateRequest]]
@@ -62,7 +62,7 @@ class Document:
             try:
                 for instance in self.instances:
                     self._encode(instance, request_tokenizer, self.lm_task.settings.truncate)
-            except TooLong:
+            except ContextOverflow:
                 return False
         return True
 
@@ -90,7 +90,7 @@ class Document:
                     self._requests[request_tokenizer] = [
                         self._encode(instance, request_tokenizer, None) for instance in instances
                     ]
-                except TooLong:
+                except ContextOverflow:
                     # lm-eval truncates on the left. A user's own file only gets here if the recipe sets `truncate`.
                     truncate: Truncation = self.lm_task.settings.truncate or "left"
                     self._requests[request_tokenizer] = [
@@ -130,7 +130,7 @@ class Document:
         )
         if extra_args:
             request = request._replace(
-                prompt=(), multimodal=(context, settings.uses_chat, as_files(extra_args[0]["visual"]))
+                prompt=(), multimodal=(context, settings.uses_chat, encode_pngs(extra_args[0]["visual"]))
             )
         names = (f"{self._seed} {self.dedup_keys[0]} {instance.idx} {repeat}" for repeat in range(instance.repeats))
         return [request._replace(seed=xxhash.xxh32_intdigest(name.encode())) for name in names]

@@ -9,7 +9,7 @@ import numpy as np
 
 from evomerge.engine.requests import RESPONSE_TYPES, Completion, Gradient, GradientRequest, ModelOutput, Request
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
-from evomerge.fitness.references import Reference, closeness
+from evomerge.fitness.references import Reference, likelihood_score
 from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
 from evomerge.fitness.reward import in_background
 from evomerge.fitness.tokenization import RequestTokenizer
@@ -113,7 +113,7 @@ def _closeness(reference: Reference | None, respond: Respond) -> Any:
         values = [respond(request).value for request in reference.requests]
     except FloatingPointError:
         return None
-    return closeness(reference, np.array(values)) if all(map(math.isfinite, values)) else None
+    return likelihood_score(reference, np.array(values)) if all(map(math.isfinite, values)) else None
 
 
 def _weighted_sum(references: Sequence[tuple[Reference, float]], values: np.ndarray) -> tuple[float, np.ndarray]:

@@ -24,8 +24,8 @@ from evomerge.fitness.splitting import hash_text, text_keys
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.runtime.sqlite_cache import SqliteCache
 
-NOT_APPLICABLE = "unmarked"  # the value of a document to which the metric does not apply
-CODE_SWITCH = "HF_ALLOW_CODE_EVAL"
+NOT_APPLICABLE = "not applicable"  # the value of a document to which the metric does not apply
+ALLOW_CODE_VARIABLE = "HF_ALLOW_CODE_EVAL"
 Responses = list[list[Any]]  # for each instance of one document, one response per repeat
 
 # lm-eval compiles a template anew for each document, which takes thirty times as long as rendering it.
@@ -213,13 +213,13 @@ class LmEvalTask:
 @contextmanager
 def code_execution(is_allowed: bool) -> Iterator[None]:
     """Lets the `evaluate` library run model-written code within the block, if `is_allowed`."""
-    if is_set_here := is_allowed and CODE_SWITCH not in os.environ:
-        os.environ[CODE_SWITCH] = "1"
+    if is_set_here := is_allowed and ALLOW_CODE_VARIABLE not in os.environ:
+        os.environ[ALLOW_CODE_VARIABLE] = "1"
     try:
         yield
     finally:
         if is_set_here:
-            del os.environ[CODE_SWITCH]
+            del os.environ[ALLOW_CODE_VARIABLE]
 
 
 def hash_row(row: dict[str, Any]) -> int:

@@ -11,10 +11,10 @@ from typing import Any
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from evomerge.errors import Faults, InputError, error_context, suggestion
+from evomerge.errors import ErrorCollector, InputError, error_context, suggestion
 from evomerge.fitness.document import Document
 from evomerge.fitness.files.file_task import FileTask
-from evomerge.fitness.lm_eval_task import CODE_SWITCH, LmEvalTask, code_execution, hash_row
+from evomerge.fitness.lm_eval_task import ALLOW_CODE_VARIABLE, LmEvalTask, code_execution, hash_row
 from evomerge.fitness.reward import Reward
 from evomerge.fitness.settings import FitnessSettings, TaskList, TaskSettings
 from evomerge.fitness.splitting import assign_families, random_sample, shuffle, whole_families
@@ -38,8 +38,8 @@ class TaskLoader:
 
     def load(self, fitness: FitnessSettings) -> list[Task]:
         """Returns the recipe's tasks, each split into search documents and holdout. It reports all faults at once."""
-        faults, tasks = Faults(), {}
-        for index, settings in enumerate(fitness.filled()):
+        faults, tasks = ErrorCollector(), {}
+        for index, settings in enumerate(fitness.with_defaults()):
             with faults.at("fitness", "tasks", index):
                 tasks[index] = self._load(settings, fitness.task_path)
         for index, task in tasks.items() if isinstance(fitness.holdout, list) else ():
@@ -63,8 +63,8 @@ class TaskLoader:
 
     def load_for_stage(self, fitness: TaskList, task_path: Path | None, stage: int) -> list[Task]:
         """Returns a stage's own tasks. Call `load` first, because the recipe's holdout is excluded from these too."""
-        faults, tasks = Faults(), []
-        for index, settings in enumerate(fitness.filled()):
+        faults, tasks = ErrorCollector(), []
+        for index, settings in enumerate(fitness.with_defaults()):
             with faults.at("stages", stage, "fitness", "tasks", index):
                 self._order([task := self._load(settings, fitness.task_path or task_path)])
                 tasks.append(self._without_holdout(task))
@@ -95,7 +95,9 @@ class TaskLoader:
                 try:
                     loaded = manager.load(settings.name)
                 except ValueError as error:
-                    raise InputError(f"it {_NEEDS_PERMISSION}") if CODE_SWITCH in str(error) else error from None
+                    raise (
+                        InputError(f"it {_NEEDS_PERMISSION}") if ALLOW_CODE_VARIABLE in str(error) else error
+                    ) from None
             members, group = list(loaded["tasks"].values()), loaded["groups"].get(settings.name)
             for member in members:
                 self._check_allowed(member)

@@ -33,7 +33,7 @@ class Objective:
             return 2 * anchor / (anchor + max(score, 0))  # 1 at the best source, and 0 however large a perplexity gets
         return task.sign * score / max(1.0, abs(anchor))
 
-    def merit(self, task_result: TaskResult) -> float:
+    def normalized_score(self, task_result: TaskResult) -> float:
         """Returns a task result's normalised score: its utility, or the score itself for a likelihood batch."""
         return (
             task_result.score
@@ -41,9 +41,9 @@ class Objective:
             else self.utility(task_result.batch.task, task_result.score)
         )
 
-    def merits(self, evaluation: Evaluation) -> list[float]:
+    def normalized_scores(self, evaluation: Evaluation) -> list[float]:
         """Returns the normalised score of each task that has a weight; these are the axes of the Pareto front."""
-        return [self.merit(result) for result in evaluation.tasks if result.batch.task.settings.weight]
+        return [self.normalized_score(result) for result in evaluation.tasks if result.batch.task.settings.weight]
 
     def shortfall(self, result: Evaluation) -> float:
         """Returns the total by which the normalised metric scores fall below their floors."""
@@ -57,12 +57,14 @@ class Objective:
     def margin(self, task_result: TaskResult) -> float:
         """Returns the normalised score minus the normalised floor, which is negative if the floor is missed."""
         task = task_result.batch.task
-        return round(self.merit(task_result) - self.utility(task, self.floors[task]), 12)
+        return round(self.normalized_score(task_result) - self.utility(task, self.floors[task]), 12)
 
     def mean(self, result: Evaluation) -> float:
         """Returns the weighted mean of the tasks' normalised scores, or −∞ for a model that gave NaN."""
         scored = [task_result for task_result in result.tasks if task_result.has_values]
-        total = sum(task_result.batch.task.settings.weight * self.merit(task_result) for task_result in scored)
+        total = sum(
+            task_result.batch.task.settings.weight * self.normalized_score(task_result) for task_result in scored
+        )
         mean = total / (sum(task_result.batch.task.settings.weight for task_result in scored) or 1)
         return mean if math.isfinite(mean) else -math.inf
 
@@ -70,7 +72,7 @@ class Objective:
         """Returns the weighted mean minus the penalty for missed floors, which is what the search maximises."""
         return self.mean(result) - _SHORTFALL_PENALTY * self.shortfall(result)
 
-    def standing(self, result: Evaluation) -> tuple[bool, float]:
+    def rank_key(self, result: Evaluation) -> tuple[bool, float]:
         """Returns the sort key for finalists: first whether every floor is met, then the fitness."""
         fitness = self.fitness(result)
         return math.isfinite(fitness) and not self.shortfall(result), fitness

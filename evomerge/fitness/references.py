@@ -44,7 +44,7 @@ class ChoiceReference(NamedTuple):
 Reference = TextReference | ChoiceReference
 
 
-def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
+def likelihood_score(reference: Reference, log_likelihoods: np.ndarray) -> float:
     """Returns a likelihood score from 0 to 1, which for a short answer is the square root of its probability.
 
     Candidates are ranked by this, because a few very unlikely documents would dominate a mean of log-likelihoods.
@@ -52,7 +52,7 @@ def closeness(reference: Reference, log_likelihoods: np.ndarray) -> float:
     return math.exp(reference.measure(log_likelihoods)[0] * _MIN_TOKENS / 2)
 
 
-def given_reference(document: Document) -> Reference | None:
+def target_reference(document: Document) -> Reference | None:
     """Returns the reference built from the task's own label for the document, or None if there is no usable one."""
     if document.lm_task.output_type == "multiple_choice":
         return _choices(document)
@@ -62,7 +62,7 @@ def given_reference(document: Document) -> Reference | None:
             return None
         context, task = document.instances[0].args[0], document.lm_task.task
         delimiter = document.row.get("delimiter", "") if document.lm_task.is_from_file else task.config.target_delimiter
-        return written_reference(document, ("" if context[-1:].isspace() else delimiter) + target)
+        return generated_reference(document, ("" if context[-1:].isspace() else delimiter) + target)
     return TextReference(_likelihoods(document))
 
 
@@ -78,7 +78,7 @@ def target_text(document: Document) -> str | None:
     return str(target).strip() or None
 
 
-def written_reference(document: Document, answer: str, cut_off: bool = False) -> TextReference | None:
+def generated_reference(document: Document, answer: str, cut_off: bool = False) -> TextReference | None:
     """Returns a reference for a generated answer, or None if it has no tokens to score.
 
     Unless the answer was `cut_off`, the line break or EOS token that ends it is scored too, because a model must also

@@ -20,8 +20,10 @@ from evomerge.runtime.sqlite_cache import SqliteCache
 log = logging.getLogger(__name__)
 
 BATCH = 64
-PAUSES = (1.0, 4.0, 16.0)  # seconds to wait before each retry
-FIRST_REPORT = 15.0  # seconds before the first "still waiting" warning; the total wait doubles for each next one
+RETRY_DELAYS = (1.0, 4.0, 16.0)  # seconds to wait before each retry
+FIRST_WARNING_SECONDS = (
+    15.0  # seconds before the first "still waiting" warning; the total wait doubles for each next one
+)
 CALL_THREAD = "evomerge-reward"  # the name of a thread that is inside the user's function
 T = TypeVar("T")
 
@@ -47,10 +49,10 @@ class _RewardTimeout(InputError):
 class Reward:
     """Calls a user's function that scores generated answers, one thread at a time, with caching and retries."""
 
-    def __init__(self, file: Path, name: str, most_seconds: float = math.inf) -> None:
-        """Loads the function `name` from `file`. A call that takes longer than `most_seconds` stops the run."""
+    def __init__(self, file: Path, name: str, timeout: float = math.inf) -> None:
+        """Loads the function `name` from `file`. A call that takes longer than `timeout` stops the run."""
         self._label, self._lock = f"the reward {file.name}:{name}", threading.Lock()
-        self._most_seconds = most_seconds
+        self._timeout = timeout
         with error_context(f"{self._label} cannot be loaded", Exception):
             defined = runpy.run_path(str(file))
         functions = {key: value for key, value in defined.items() if callable(value)}
@@ -84,7 +86,7 @@ class Reward:
         return [known[key] for key in keys]
 
     def _call_with_retries(self, pairs: list[tuple[dict[str, Any], str]]) -> list[float]:
-        for pause in PAUSES:
+        for pause in RETRY_DELAYS:
             try:
                 return self._call_once(pairs)
             except _RewardTimeout:
@@ -103,8 +105,8 @@ class Reward:
             in_background(lambda: [float(value) for value in self._function(rows, responses)], CALL_THREAD),
             0.0,
         )
-        while not wait([call], step := min(max(FIRST_REPORT, waited), self._most_seconds - waited)).done:
-            if (waited := waited + step) >= self._most_seconds:
+        while not wait([call], step := min(max(FIRST_WARNING_SECONDS, waited), self._timeout - waited)).done:
+            if (waited := waited + step) >= self._timeout:
                 raise _RewardTimeout(
                     f"{self._label} has not answered for {waited:.0f} s, which is more than the recipe's `minutes`; "
                     "once it works, the same command goes on from here"

@@ -16,17 +16,17 @@ from pydantic import (
     model_validator,
 )
 
-from evomerge.config.settings import Invalid, LocalPath, Settings, beside_the_file
-from evomerge.errors import Fault
+from evomerge.config.settings import InvalidSettings, LocalPath, Settings, resolve_relative_path
+from evomerge.errors import ValidationIssue
 
-UNSETTLED = "???"  # the placeholder that `init` writes for a value that it cannot infer
+PLACEHOLDER = "???"  # the placeholder that `init` writes for a value that it cannot infer
 _KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text", "target_delimiter")
 
 
 def _file_or_dataset(given: Any, info: ValidationInfo) -> Path | str:
     if not isinstance(given, str):
         raise ValueError("give a file, or a dataset on the Hub")
-    path = beside_the_file(Path(given), info)
+    path = resolve_relative_path(Path(given), info)
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and not re.search(r"\.([a-zA-Z]{3,7}|gz)$", given)
     return given if is_hub_id and not path.is_file() else path
 
@@ -35,7 +35,7 @@ def _function_in_file(given: Any, info: ValidationInfo) -> tuple[Path, str]:
     file, _, name = str(given).rpartition(":")
     if not file or not name.isidentifier():
         raise ValueError("write it as file.py:function")
-    return beside_the_file(Path(file), info), name
+    return resolve_relative_path(Path(file), info), name
 
 
 def _as_label(given: Any) -> Any:
@@ -110,9 +110,9 @@ class TaskSettings(SharedSettings):
 
     @model_validator(mode="after")
     def _settled(self) -> Self:
-        message = f"`init` could not tell what this should be; replace {UNSETTLED} as the comment beside it says"
-        if faults := [Fault((key,), message) for key in _KEYS_OF_A_FILE if getattr(self, key) == UNSETTLED]:
-            raise Invalid(faults)
+        message = f"`init` could not tell what this should be; replace {PLACEHOLDER} as the comment beside it says"
+        if faults := [ValidationIssue((key,), message) for key in _KEYS_OF_A_FILE if getattr(self, key) == PLACEHOLDER]:
+            raise InvalidSettings(faults)
         return self
 
     @model_validator(mode="after")
@@ -161,7 +161,7 @@ class TaskList(SharedSettings):
             raise ValueError("at least one task needs a weight above 0")
         return self
 
-    def filled(self) -> list[TaskSettings]:
+    def with_defaults(self) -> list[TaskSettings]:
         """Returns the tasks, with the shared keys filled in where a task does not set them."""
         shared = {key: getattr(self, key) for key in SharedSettings.model_fields}
         return [

@@ -10,7 +10,7 @@ from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
 from evomerge.fitness.results import Evaluation, TaskResult
 from evomerge.fitness.task import Task
 
-LEAST_FAMILIES = 6  # with fewer, even winning on all of them has a two-sided p above 0.05
+MIN_FAMILIES = 6  # with fewer, even winning on all of them has a two-sided p above 0.05
 _MAX_BLOCKS, _MAX_SLOW_BLOCKS = 200, 50
 _POWER = 0.8
 
@@ -74,7 +74,7 @@ class Jackknife:
             unseen += allowance
             parts.append(((deviations**2).sum() + allowance, len(blocks) - 1))
             used.update(blocks)
-        if len(used) < LEAST_FAMILIES or not all(math.isfinite(variance) for variance, _ in parts):
+        if len(used) < MIN_FAMILIES or not all(math.isfinite(variance) for variance, _ in parts):
             return Estimate(mean, math.inf)
         return Estimate(mean, math.sqrt((total**2).sum() + unseen), min(_welch(parts), len(used) - 1))
 
@@ -83,15 +83,17 @@ class Jackknife:
             task, documents, *_ = task_result.batch
             blocks = np.array([self._block_of[document.family] for document in documents])
             scored = blocks[[value is not NOT_APPLICABLE for value in task_result.values]]
-            scores = task.scores_of_parts(documents, task_result.values, (blocks != each for each in np.unique(scored)))
+            scores = task.scores_of_subsets(
+                documents, task_result.values, (blocks != each for each in np.unique(scored))
+            )
             self._known[id(task_result)] = task_result, dict(zip(np.unique(scored).tolist(), scores, strict=True))
         return self._known[id(task_result)][1]
 
 
-def can_judge(tasks: Sequence[Task]) -> bool:
+def has_enough_holdout(tasks: Sequence[Task]) -> bool:
     """Returns whether the holdout has enough independent documents for an interval of the tasks' mean."""
     families = [{document.family for document in task.holdout} for task in tasks]
-    return min(map(len, families)) >= 2 and len(set().union(*families)) >= LEAST_FAMILIES
+    return min(map(len, families)) >= 2 and len(set().union(*families)) >= MIN_FAMILIES
 
 
 def detectable_gain(tasks: Sequence[Task]) -> float:
@@ -106,7 +108,7 @@ def detectable_gain(tasks: Sequence[Task]) -> float:
     return (_quantile(freedom, 0.975) + _quantile(freedom, _POWER)) * math.sqrt(variances.sum())
 
 
-def is_share(task_result: TaskResult) -> bool:
+def is_proportion(task_result: TaskResult) -> bool:
     """Returns whether every document's value lies between 0 and 1, as under an accuracy."""
     values = (value for value in task_result.values if value is not NOT_APPLICABLE)
     return all(isinstance(value, int | float | np.number | np.bool_) and 0 <= value <= 1 for value in values)
@@ -114,7 +116,7 @@ def is_share(task_result: TaskResult) -> bool:
 
 def _weight_of_one_document(task_results: Sequence[TaskResult]) -> float:
     """Returns how far one document can move a score between 0 and 1, or 0 for a metric without such bounds."""
-    if not all(map(is_share, task_results)):
+    if not all(map(is_proportion, task_results)):
         return 0.0
     values = [value for each in task_results for value in each.values if value is not NOT_APPLICABLE]
     return (float(max(values)) - float(min(values)) or 1.0) * len(task_results) / len(values)

@@ -11,7 +11,7 @@ import xxhash
 T = TypeVar("T")
 
 
-class Related(Protocol):
+class HasDedupKeys(Protocol):
     """Describes what splitting needs of a document: its dedup keys, and its family (its cluster of duplicates)."""
 
     dedup_keys: tuple[int, ...]
@@ -41,7 +41,7 @@ def random_sample(rows: Iterable[T], limit: int | None, seed: int, identity: Cal
     return [row for _, row in sorted(chosen, key=lambda pair: pair[0])]
 
 
-def assign_families(documents: Sequence[Related]) -> None:
+def assign_families(documents: Sequence[HasDedupKeys]) -> None:
     """Gives one `family` to all documents that shared dedup keys connect: the smallest of their first keys."""
     parents: dict[int, int] = {}
 
@@ -66,7 +66,7 @@ def shuffle(documents: list[T], seed: int) -> None:
     documents.sort(key=lambda document: _rank(document.family, seed))  # type: ignore[attr-defined]
 
 
-def whole_families(documents: Sequence[Related], count: int) -> int:
+def whole_families(documents: Sequence[HasDedupKeys], count: int) -> int:
     """Returns the smallest number of leading documents, from `count` up, that splits no family."""
     taken = 0
     for _, family in groupby(documents, lambda document: document.family):

@@ -10,7 +10,7 @@ import numpy as np
 from evomerge.errors import InputError
 from evomerge.fitness.document import Document
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
-from evomerge.fitness.references import Reference, given_reference
+from evomerge.fitness.references import Reference, target_reference
 from evomerge.fitness.settings import TaskSettings
 
 
@@ -51,14 +51,14 @@ class Task:
         return any(document.lm_task.has_images for document in self.documents)
 
     @property
-    def is_smooth(self) -> bool:
+    def is_likelihood_metric(self) -> bool:
         """Returns whether the metric is itself a likelihood, such as a perplexity."""
         return self.documents[0].lm_task.output_type == "loglikelihood_rolling" or self.metric.endswith("perplexity")
 
     def reference(self, document: Document) -> Reference | None:
         """Returns the document's reference answer from the task's own labels, if it has one, and caches it."""
         if document not in self._references:
-            self._references[document] = given_reference(document)
+            self._references[document] = target_reference(document)
         return self._references[document]
 
     def score(self, documents: Sequence[Document], values: Sequence[Any]) -> float:
@@ -74,7 +74,7 @@ class Task:
                 by_lm_task.setdefault(document.lm_task, []).append(value)
         return self._average(by_lm_task)
 
-    def scores_of_parts(
+    def scores_of_subsets(
         self, documents: Sequence[Document], values: Sequence[Any], masks: Iterable[np.ndarray]
     ) -> Iterator[float]:
         """Yields the score of the documents that each mask selects. For many masks, this is faster than `score`."""

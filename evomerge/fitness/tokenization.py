@@ -11,7 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import GenerationConfig
 
-from evomerge.engine.prefix_tree import shared_length
+from evomerge.engine.prefix_tree import common_prefix_length
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest, Tokens
 from evomerge.errors import InputError, error_context, suggestion
 
@@ -24,7 +24,7 @@ _GENERATION_KEYS = {"until", *_TOKEN_LIMITS, *vars(GenerationConfig())}
 Truncation = Literal["left", "middle"] | None
 
 
-class TooLong(InputError):
+class ContextOverflow(InputError):
     """Signals that a prompt and its answer do not fit the model's context, and that no truncation applies."""
 
 
@@ -88,7 +88,7 @@ class RequestTokenizer:
             whole = self._apply_template(
                 [*context.messages, context.reply], context.options | {"add_generation_prompt": False}
             )
-            context = whole[: shared_length(self._in_own_template(context), whole)]
+            context = whole[: common_prefix_length(self._in_own_template(context), whole)]
             continuation = whole[len(context) :]
         context = self._in_own_template(context)
         if not context:
@@ -97,7 +97,7 @@ class RequestTokenizer:
             return self._fitted(tokens[:1], tokens[1:], truncate)
         # Spaces that end the context belong to the continuation's first token.
         before, whole_tokens = self._encode(context.rstrip()), self._encode(context + continuation)
-        before = before if as_lm_eval else before[: shared_length(before, whole_tokens)]
+        before = before if as_lm_eval else before[: common_prefix_length(before, whole_tokens)]
         return self._fitted(before or (self._prefix,), whole_tokens[len(before) :], truncate)
 
     def rolling(self, text: str) -> list[LoglikelihoodRequest]:
@@ -124,7 +124,9 @@ class RequestTokenizer:
         if not options["do_sample"]:
             options.pop("temperature", None)
         if not 0 < max_tokens < self.max_length:
-            raise TooLong(f"answers of {max_tokens} tokens do not fit a model that takes {self.max_length} in all")
+            raise ContextOverflow(
+                f"answers of {max_tokens} tokens do not fit a model that takes {self.max_length} in all"
+            )
         prompt = self._cut(self._encode(context), max_tokens, self.max_length, truncate) or (self._prefix,)
         if (total := options.pop("max_length", None)) is not None:
             max_tokens = max(1, min(total, self.max_length) - len(prompt))
@@ -150,7 +152,9 @@ class RequestTokenizer:
 
     def _fitted(self, context: Tokens, continuation: Tokens, truncate: Truncation) -> LoglikelihoodRequest:
         if len(continuation) > self.max_length:
-            raise TooLong(f"an answer of {len(continuation)} tokens is longer than the model's {self.max_length}")
+            raise ContextOverflow(
+                f"an answer of {len(continuation)} tokens is longer than the model's {self.max_length}"
+            )
         # The last token is only predicted, never fed in, so it does not count towards the context length.
         context = self._cut(context, len(continuation), self.max_length + 1, truncate)
         return LoglikelihoodRequest(context + continuation, len(continuation))
@@ -159,6 +163,8 @@ class RequestTokenizer:
         if len(prompt) <= (room := total - answer_tokens):
             return prompt
         if truncate is None:
-            raise TooLong(f"a prompt of {len(prompt)} tokens and an answer of {answer_tokens} exceed {self.max_length}")
+            raise ContextOverflow(
+                f"a prompt of {len(prompt)} tokens and an answer of {answer_tokens} exceed {self.max_length}"
+            )
         start = room // 2 if truncate == "middle" else 0
         return prompt[:start] + prompt[start - room :]

@@ -11,11 +11,11 @@ from evomerge.fitness.examples import Comparison, compare_documents
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import Evaluation
 from evomerge.fitness.settings import SourceFloor
-from evomerge.fitness.significance import Estimate, Jackknife, is_share
+from evomerge.fitness.significance import Estimate, Jackknife, is_proportion
 from evomerge.fitness.task import Task
 
 EQUIVALENCE = 0.05  # "no different" needs the whole interval to lie within this much fitness of zero
-Word = Literal["better", "no different", "worse", "inconclusive"]
+Outcome = Literal["better", "no different", "worse", "inconclusive"]
 Status = Literal["held", "missed", "cannot tell"]
 
 
@@ -59,7 +59,7 @@ class Floor:
 class Verdict:
     """Holds the outcome of the holdout comparison, as a label and in sentences, with the scores behind it."""
 
-    word: Word
+    word: Outcome
     sentence: str
     winner: ModelScores
     rivals: list[ModelScores]
@@ -149,7 +149,7 @@ class _Evidence:
             task.name, round(floor, 12), score.mean, *self._interval(task, self._winner), status, status == "held"
         )
 
-    def conclusion(self, merge: ModelScores, alternatives: list[ModelScores], best: ModelScores) -> tuple[Word, str]:
+    def conclusion(self, merge: ModelScores, alternatives: list[ModelScores], best: ModelScores) -> tuple[Outcome, str]:
         """Returns the verdict's label and first sentence. `alternatives` are the rivals that miss no floor."""
         floors = self._objective.floors
         if merge.missed_floors:
@@ -194,8 +194,8 @@ class _Evidence:
         """Yields a sentence for each task on which the winner is significantly behind that task's best source."""
         for task in self._tasks:
             scores = {name: each.scores[task.name] for name, each in self._rivals.items() if name in sources}
-            merits = {name: task.sign * score for name, score in scores.items() if math.isfinite(score)}
-            best = max(merits, key=merits.__getitem__, default=None)
+            normalized_scores = {name: task.sign * score for name, score in scores.items() if math.isfinite(score)}
+            best = max(normalized_scores, key=normalized_scores.__getitem__, default=None)
             if best and all(
                 task.sign * end < 0 for end in self._score(task, self._winner, self._rivals[best]).interval()
             ):
@@ -207,7 +207,7 @@ class _Evidence:
 
     def _interval(self, task: Task, result: Evaluation) -> tuple[float, float]:
         low, high = self._score(task, result).interval()
-        is_bounded = math.isfinite(low) and is_share(result.of(task)) and 0 <= result.scores[task.name] <= 1
+        is_bounded = math.isfinite(low) and is_proportion(result.of(task)) and 0 <= result.scores[task.name] <= 1
         return (max(low, 0.0), min(high, 1.0)) if is_bounded else (low, high)
 
     def _lead(self, rival: Evaluation) -> Estimate:

@@ -15,10 +15,10 @@ from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import Blend, Coefficient
 
 
-def resolve_blend(blend: Blend, models: Mapping[str, LazyModel], routed: str | None) -> LazyModel:
-    """Returns the lazy model of a blend, which keeps the layer path of the input named `routed`, if any."""
+def resolve_blend(blend: Blend, models: Mapping[str, LazyModel], path_from: str | None) -> LazyModel:
+    """Returns the lazy model of a blend, which keeps the layer path of the input named `path_from`, if any."""
     models = {name: _slice_layers(models[name], name, blend) for name in blend.inputs}
-    reference = models[routed or next(iter(blend.models))]
+    reference = models[path_from or next(iter(blend.models))]
     if blend.layers is None:
         fallback = _align_layers(reference, models[blend.base], reference) if blend.base else reference
         models = {name: _align_layers(reference, model, fallback) for name, model in models.items()}
@@ -99,7 +99,7 @@ def _merge_tensor(blend: Blend, tensor: str, base: LazyTensor, inputs: tuple[Laz
         else value(blend.parameters, name)
         for name, each in method.parameters.items()
     }
-    if are_equal and (used_base or method.keeps_equal(settings)):
+    if are_equal and (used_base or method.is_idempotent(settings)):
         return inputs[0]
     keys = tuple([mask_key(blend.seed, name, tensor) for name in blend.models])
     return MergedTensor(blend.method, used_base, inputs, tuple(settings.items()), keys)

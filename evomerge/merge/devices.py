@@ -26,7 +26,7 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def enforce_limit(device: torch.device, usable_bytes: int) -> None:
+def limit_gpu_memory(device: torch.device, usable_bytes: int) -> None:
     """Caps the GPU memory that torch may allocate in this process. On a CPU it does nothing."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(usable_bytes / torch.cuda.mem_get_info(device)[1], device)
@@ -59,7 +59,7 @@ class Timestamp:
         return self._time - earlier._time
 
 
-class Download:
+class HostCopy:
     """Copies a tensor to the host once the work queued so far is done, while more work may be queued."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

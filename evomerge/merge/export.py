@@ -44,7 +44,7 @@ def bytes_needed(sources: Sources, depth: int) -> int:
     """Returns an upper bound on the bytes that the weights of a result with `depth` layers take on disk."""
     model = sources.models[sources.like]
     layer = max(LazyModel((), (layer,)).size for layer in model.layers)
-    return (LazyModel(model.ends, ()).size + depth * layer + sources.template.carried_size) * sources.dtype.itemsize
+    return (LazyModel(model.ends, ()).size + depth * layer + sources.template.non_text_numel) * sources.dtype.itemsize
 
 
 def require_finite(tensor: torch.Tensor, name: str, lazy: LazyTensor, sources: Sources) -> torch.Tensor:
@@ -62,7 +62,7 @@ def require_finite(tensor: torch.Tensor, name: str, lazy: LazyTensor, sources: S
     )
 
 
-def check_embeddings(sources: Sources) -> None:
+def check_embeddings_finite(sources: Sources) -> None:
     """Raises if a source has NaN or infinity outside its layers, such as in its embedding or head.
 
     A bad row of a rare token would not show in a search's scores.

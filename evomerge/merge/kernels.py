@@ -11,10 +11,10 @@ from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.method import WEIGHTS, Formula, Operands
 
 # Entries per chunk: few enough to stay in a CPU core's cache, or enough to keep a GPU busy with little scratch memory.
-PIECE = {"cpu": 1 << 17, "cuda": 1 << 23}
+CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}
 # The break-even point: about this many input entries can be merged eagerly in the time that compiling takes.
 WORTH_COMPILING = {"cpu": 3 * 10**9, "cuda": 10**10}
-_LEAST_TO_TUNE_ON = 1 << 16
+_MIN_TO_TUNE_ON = 1 << 16
 
 
 def blend(formula: Formula, numbers: Tensor, keys: Tensor, start: int, tensors: list[Tensor]) -> Tensor:
@@ -76,14 +76,14 @@ class Kernel:
         )
 
         def in_chunks() -> list[Tensor]:
-            flat, step = [tensor.detach().view(-1) for tensor in tensors], PIECE[device]
+            flat, step = [tensor.detach().view(-1) for tensor in tensors], CHUNK[device]
             return [
                 self._function(formula, numbers, keys, start, [tensor[start : start + step] for tensor in flat])
                 for start in range(0, size, step)
             ]
 
         # Kernels are tuned for the first size that they see, which should not be a tiny one.
-        if not should_compile or size < (2 if self._compiled and self._force_compiled is None else _LEAST_TO_TUNE_ON):
+        if not should_compile or size < (2 if self._compiled and self._force_compiled is None else _MIN_TO_TUNE_ON):
             return in_chunks()
         # Without this option a GPU fuses multiply and add, which rounds differently.
         self._compiled = self._compiled or Compiled(_fused, dynamic=False, options={"emulate_precision_casts": True})

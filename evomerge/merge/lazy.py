@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from evomerge.checkpoint.architecture import Traits
+from evomerge.checkpoint.architecture import LayerConfig
 from evomerge.checkpoint.remapped_rows import RemappedRows
 from evomerge.checkpoint.source import SourceTensor
 from evomerge.checkpoint.tensors import StoredTensor, TensorKey
@@ -47,7 +47,7 @@ class LazyLayer(NamedTuple):
 
     lazy_tensors: LazyTensors
     origin: int  # its index in the source that it comes from
-    traits: Traits
+    traits: LayerConfig
     scale: float = 1.0  # multiplies the hidden state that enters this layer
 
 

@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 
 
 WEIGHT = Parameter(1.0, per_input=True, gene=Gene(0.0, 0.5, 2.0))
-SHARE = (0.0, 1.0)  # the limits of a parameter that is a fraction
+UNIT_INTERVAL = (0.0, 1.0)  # the limits of a parameter that is a fraction
 
 
 class Operands(NamedTuple):
@@ -106,7 +106,9 @@ class Method(NamedTuple):
     base: Literal["required", "optional", "unused"]
     inputs: tuple[int, int | None] = (1, None)  # the fewest and the most, besides the base
     has_gradient: bool = False  # row WEIGHTS holds the `weight`s as they are, so a warm start can learn them
-    keeps_equal: Callable[[Mapping[str, Any]], bool] = lambda settings: True  # whether equal inputs come out unchanged
+    is_idempotent: Callable[[Mapping[str, Any]], bool] = lambda settings: (
+        True
+    )  # whether equal inputs come out unchanged
     # For a method that is a weighted sum, returns each input's coefficient. The base gets 1 minus their sum.
     shares: Callable[[Mapping[str, Any]], Sequence[float]] | None = None
     statistic_bytes: float = 0  # the memory that its statistics take per entry of each input

@@ -9,10 +9,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, Validat
 
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
-from evomerge.config.settings import Invalid, Settings
+from evomerge.config.settings import InvalidSettings, Settings
 from evomerge.config.validation import Validation
-from evomerge.config.yaml_file import ROOM_FOR_A_MERGE, read_yaml, to_yaml
-from evomerge.errors import Fault, suggestion, unknown_name
+from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, read_yaml, to_yaml
+from evomerge.errors import ValidationIssue, suggestion, unknown_name
 from evomerge.merge.method import Parameter, Value
 from evomerge.merge.methods import METHODS
 
@@ -22,7 +22,7 @@ Coefficient = Value | dict[str, Value]  # one value for all tensors, or one for 
 
 def _known_method(name: str) -> str:
     if name not in METHODS:
-        raise Invalid([unknown_name((), "method", name, METHODS)])
+        raise InvalidSettings([unknown_name((), "method", name, METHODS)])
     return name
 
 
@@ -163,16 +163,18 @@ class StageNode(Protocol):
         """Returns the names of the sources and stages that this stage uses."""
 
 
-def graph_faults(sources: Iterable[str], stages: Sequence[StageNode]) -> Iterator[Fault]:
+def graph_faults(sources: Iterable[str], stages: Sequence[StageNode]) -> Iterator[ValidationIssue]:
     """Yields a fault for each name that is used twice, or used before it is defined."""
     known, later = set(sources), {stage.name for stage in stages}
     for index, stage in enumerate(stages):
         if stage.name in known:
-            yield Fault(("stages", index), f"the name '{stage.name}' is used twice among the models and stages")
+            yield ValidationIssue(
+                ("stages", index), f"the name '{stage.name}' is used twice among the models and stages"
+            )
         for number, name in enumerate(stage.inputs):
             place = "stages", index, "models", number
             if name in later - known:
-                yield Fault(place, f"stage '{stage.name}' uses stage '{name}', which does not come before it")
+                yield ValidationIssue(place, f"stage '{stage.name}' uses stage '{name}', which does not come before it")
             elif name not in known:
                 fault = unknown_name(place, "model", name, known)
                 yield fault._replace(message=f"stage '{stage.name}' uses the {fault.message}")
@@ -211,13 +213,13 @@ class SavedMerge(Settings):
         if unknown := {*self.output.sources_named().values(), self.base} - self.sources.keys() - {None}:
             raise ValueError(f"'{unknown.pop()}' is not a source")
         if fault := next(graph_faults(self.sources, self.stages), None):
-            raise Invalid([Fault((), fault.message)])
+            raise InvalidSettings([ValidationIssue((), fault.message)])
         return self
 
     @classmethod
     def read(cls, path: Path) -> Self:
         """Reads and validates a `merge.yaml`."""
-        return Validation(cls, read_yaml(path, room=ROOM_FOR_A_MERGE)).validated()
+        return Validation(cls, read_yaml(path, room=MERGE_SIZE_FACTOR)).validated()
 
     def every_location(self) -> dict[str, Location]:
         """Returns the sources' locations by name, and as NAME.base each adapter's base that is not a source."""

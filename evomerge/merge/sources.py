@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from evomerge.checkpoint.alignment import align
-from evomerge.checkpoint.architecture import layer_traits, restacked, with_layer_lists
+from evomerge.checkpoint.architecture import config_for_layers, layer_config, with_layer_lists
 from evomerge.checkpoint.location import Location, file_stamp
 from evomerge.checkpoint.output import Output
 from evomerge.checkpoint.source import Source
@@ -58,14 +58,14 @@ class Sources:
             return self.originals[model.owner]
         if model.origins == list(range(self.template.depth)):
             return self.template
-        return self.template._replace(config=restacked(self.config, [layer.traits for layer in model.layers]))
+        return self.template._replace(config=config_for_layers(self.config, [layer.traits for layer in model.layers]))
 
     def _model_of(self, source: Source) -> LazyModel:
         config = self.config if source.depth == self.template.depth else with_layer_lists(source.config)
         by_layer: dict[int | None, list[tuple[str, LazyTensor]]] = {}
         for key in sorted(source.tensors, key=lambda key: key.role):
             by_layer.setdefault(key.layer, []).append((key.role, source.tensors[key]))
-        layers = (LazyLayer(tuple(by_layer[n]), n, layer_traits(config, n)) for n in range(source.depth))
+        layers = (LazyLayer(tuple(by_layer[n]), n, layer_config(config, n)) for n in range(source.depth))
         return LazyModel(tuple(by_layer[None]), tuple(layers))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from evomerge.merge.method import Inputs
 
 Quantity = Callable[[Tensor, list[Tensor]], Tensor]  # an elementwise function of the base and the inputs
-Lines = Literal["whole", "rows", "columns"]  # what counts as one vector: the tensor, each row or each column
+VectorAxis = Literal["whole", "rows", "columns"]  # what counts as one vector: the tensor, each row or each column
 
 _GRID_STEPS = 1000
 _CHUNK = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -72,7 +72,7 @@ def ranks_in_rows(base: Tensor, inputs: list[Tensor], quantity: Quantity, top: i
     return torch.cat(ranks).view_as(base)
 
 
-def inner_products(base: Tensor | None, inputs: list[Tensor], lines: Lines) -> np.ndarray:
+def inner_products(base: Tensor | None, inputs: list[Tensor], lines: VectorAxis) -> np.ndarray:
     """Returns the Gram matrices of the inputs, or of their task vectors if there is a base.
 
     The shape is [lines, inputs, inputs]. They are computed in float64, so that all devices agree.

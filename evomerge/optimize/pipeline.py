@@ -116,7 +116,7 @@ class Pipeline:
                 log.warning("'%s' gives NaN, so stage '%s' leaves it out.", name, stage.name)
         if not inputs:
             raise InputError(f"every input of stage '{stage.name}' gives NaN")
-        best = max(inputs, key=lambda name: objective.standing(inputs[name]))
+        best = max(inputs, key=lambda name: objective.rank_key(inputs[name]))
         self._callback.on_best(lambda: graph.to_saved(Unchanged(name=stage.name, model=best)))
 
         space = SPACES[stage.space].of(stage, graph, list(inputs), best, plan.seed)
@@ -146,7 +146,7 @@ class Pipeline:
         rivals = evaluate_baselines(self._evaluator, plan.baselines, holdout)
         names = {each.model: name for name, each in plan.baselines.items() if each.tokenizer is None}
         if plain:
-            best = max(plain, key=lambda name: objective.standing(tried[name]))
+            best = max(plain, key=lambda name: objective.rank_key(tried[name]))
             (rivals[best],) = evaluate([plain[best]], holdout)
             names.setdefault(plain[best], best)
         # A winner that is one of its rivals shares that evaluation, so that their difference is known to be zero.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from evomerge.engine.memory_plan import Workload
 from evomerge.engine.requests import GenerateRequest
-from evomerge.errors import Fault, Faults, InputError, error_context
+from evomerge.errors import ErrorCollector, InputError, ValidationIssue, error_context
 from evomerge.fitness.baselines import Baseline
 from evomerge.fitness.task import Task
 from evomerge.merge.blending import freeze_pattern
@@ -53,7 +53,7 @@ class SearchPlan:
         stacked = [stage for stage in self.stages if stage.order == "stacked"]
         layers = [min(depths[stage.name], sum(depths[name] for name in stage.inputs)) for stage in stacked]
         statistics = max(METHODS[stage.method].statistic_bytes * len(stage.inputs) for stage in self.stages)
-        return Workload(answer_lengths(self.every_task()), max(layers, default=0), statistics)
+        return Workload(sequence_lengths(self.every_task()), max(layers, default=0), statistics)
 
     def plain_merges(self, name: str) -> dict[str, Blend]:
         """Returns the merges that people try before they search, each as a stage of this name."""
@@ -82,7 +82,7 @@ class SearchPlan:
         ]
 
 
-def check_stages(stages: Sequence[Stage], sources: Sources, faults: Faults) -> None:
+def check_stages(stages: Sequence[Stage], sources: Sources, faults: ErrorCollector) -> None:
     """Raises if the sources' headers alone show that a stage would fail later."""
     with_a_path, tensors = stages_with_a_path(stages), [str(key) for key in sources.template.tensors]
     for index, stage in enumerate(stages):
@@ -101,10 +101,10 @@ def check_stages(stages: Sequence[Stage], sources: Sources, faults: Faults) -> N
         for key, patterns in unmatched.items():
             for pattern in patterns:
                 message = f"no tensor's name contains '{pattern}'; they look like {tensors[len(tensors) // 2]}"
-                faults.found.append(Fault(("stages", index, key), message))
+                faults.found.append(ValidationIssue(("stages", index, key), message))
 
 
-def answer_lengths(tasks: Iterable[Task]) -> list[int]:
+def sequence_lengths(tasks: Iterable[Task]) -> list[int]:
     """Returns the most tokens, prompt included, of each generation request of one candidate."""
     return [
         len(request.prompt) + request.max_tokens

@@ -11,11 +11,11 @@ from evomerge.fitness.task import Task
 from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.stage import Stage
 
-_SELECTION_SHARE, _MOST_SELECTION, _LEAST_TO_DIVIDE = 0.2, 500, 10
+_SELECTION_SHARE, _MAX_SELECTION, _MIN_TO_DIVIDE = 0.2, 500, 10
 # A round of fewer documents a task would leave the device half idle.
-_LEAST_ROUND = {"cpu": 8, "cuda": 64}
+_MIN_ROUND = {"cpu": 8, "cuda": 64}
 FIRST_SAMPLE = {"cpu": 24, "cuda": 64}
-_GROWTH, _MOST_GROWTH = 1.2, 3
+_GROWTH, _MAX_GROWTH = 1.2, 3
 
 
 def split_documents(stage: Stage, tasks: Sequence[Task]) -> tuple[list[DocumentBatch], list[DocumentBatch]]:
@@ -24,8 +24,8 @@ def split_documents(stage: Stage, tasks: Sequence[Task]) -> tuple[list[DocumentB
     for task in tasks:
         documents, count = tuple(task.documents), stage.selection
         if count is None:
-            divisible = stage.documents != "all" and len(documents) >= _LEAST_TO_DIVIDE
-            count = divisible * min(_MOST_SELECTION, round(_SELECTION_SHARE * len(documents)))
+            divisible = stage.documents != "all" and len(documents) >= _MIN_TO_DIVIDE
+            count = divisible * min(_MAX_SELECTION, round(_SELECTION_SHARE * len(documents)))
         count = whole_families(documents, count) if count < len(documents) else count
         if count == len(documents) and stage.selection is None:  # they are all of one family
             count = 0
@@ -71,22 +71,22 @@ class SampleSchedule:
         self.is_adaptive = stage.documents is None and not compares_generations
         self.is_fixed = compares_generations or all(len(pool.documents) <= self._size for pool in pools)
         # The batches on which points of different generations are compared.
-        self.validation = self._sampler.next_batches(int(self._size * (1 if self.is_fixed else _MOST_GROWTH + 1)))
+        self.validation = self._sampler.next_batches(int(self._size * (1 if self.is_fixed else _MAX_GROWTH + 1)))
 
     def next_rounds(self, candidates: int) -> list[list[DocumentBatch]]:
         """Returns a generation's documents in up to three rounds, between which hopeless candidates may be dropped."""
         batches = self.validation if self.is_fixed else self._sampler.next_batches(int(self._size))
         most = 3 if self.is_adaptive and candidates > 2 else 1
-        count = max(1, min(most, max(len(batch.documents) for batch in batches) // _LEAST_ROUND[self._device]))
+        count = max(1, min(most, max(len(batch.documents) for batch in batches) // _MIN_ROUND[self._device]))
         return [[batch.take(slice(start, None, count)) for batch in batches] for start in range(count)]
 
     def grow(self) -> None:
         """Makes later samples larger, up to a limit."""
-        self._size = min(self._size * _GROWTH, FIRST_SAMPLE[self._device] * _MOST_GROWTH)
+        self._size = min(self._size * _GROWTH, FIRST_SAMPLE[self._device] * _MAX_GROWTH)
 
 
 def first_sample_size(stage: Stage, device: str) -> int:
     """Returns the documents per task in the first generation."""
     if stage.documents is None:
-        return FIRST_SAMPLE[device] * (_MOST_GROWTH if OPTIMIZERS[stage.optimizer].keeps_a_front else 1)
+        return FIRST_SAMPLE[device] * (_MAX_GROWTH if OPTIMIZERS[stage.optimizer].keeps_a_front else 1)
     return 2**40 if isinstance(stage.documents, str) else stage.documents

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_validator
 
-from evomerge.config.settings import Invalid, LocalPath, Settings
-from evomerge.errors import Fault, unknown_name
+from evomerge.config.settings import InvalidSettings, LocalPath, Settings
+from evomerge.errors import ValidationIssue, unknown_name
 from evomerge.fitness.settings import TaskList
 from evomerge.merge.method import Value
 from evomerge.merge.methods import METHODS
@@ -61,15 +61,15 @@ class Stage(Settings):
         if isinstance(word := given.get("warm_start"), str) and not word.isdecimal():
             given = given | {"warm_start": {"yes": True, "on": True, "no": False, "off": False}.get(word.lower(), word)}
         strays = [
-            Fault((key,), f"'{key}' belongs to a stage with `space: {space}`")
+            ValidationIssue((key,), f"'{key}' belongs to a stage with `space: {space}`")
             for space, keys in KEYS_OF_SPACE.items()
             for key in given
             if key in keys and str(given.get("space")) in KEYS_OF_SPACE.keys() - {space}
         ]
         if "repeats" in given and given.get("order", "aligned") == "aligned" and not strays:
-            strays.append(Fault(("repeats",), "'repeats' needs `order: stacked`", needs=("order",)))
+            strays.append(ValidationIssue(("repeats",), "'repeats' needs `order: stacked`", needs=("order",)))
         if strays:
-            raise Invalid(strays)
+            raise InvalidSettings(strays)
         method = METHODS.get(str(given.get("method")), METHODS["task_arithmetic"])
         defaults: dict[str, Any] = {
             "normalize": "normalize" in method.parameters and method.parameters["normalize"].default
@@ -89,7 +89,7 @@ class Stage(Settings):
     @classmethod
     def _known_optimizer(cls, name: str) -> str:
         if name not in OPTIMIZERS:
-            raise Invalid([unknown_name((), "optimizer", name, OPTIMIZERS)])
+            raise InvalidSettings([unknown_name((), "optimizer", name, OPTIMIZERS)])
         return name
 
     @model_validator(mode="after")
@@ -103,7 +103,7 @@ class Stage(Settings):
             "smooth": self.smooth and isinstance(self.genes, str) and "it needs `genes: N`, a number of layers",
         }
         faults = [
-            Fault((key,), message, needs=("method", "genes"))
+            ValidationIssue((key,), message, needs=("method", "genes"))
             for key, message in wrong.items()
             if isinstance(message, str)
         ]
@@ -113,9 +113,9 @@ class Stage(Settings):
                     raise ValueError("set 'normalize' in the stage itself")
                 self.parameters.update(validate_parameters(self.method, {name: value}))
             except ValueError as error:
-                faults.append(Fault(("parameters", name), str(error)))
+                faults.append(ValidationIssue(("parameters", name), str(error)))
         if faults:
-            raise Invalid(faults)
+            raise InvalidSettings(faults)
         return self
 
     def saved_start(self) -> SavedStage | None:
@@ -130,7 +130,7 @@ class Stage(Settings):
 
     @property
     def inputs(self) -> list[str]:
-        """Returns the sources and earlier stages that it merges. `Recipe.filled_stages` fills in the default."""
+        """Returns the sources and earlier stages that it merges. `Recipe.resolved_stages` fills in the default."""
         return self.models or []
 
     @property

@@ -68,6 +68,6 @@ class StageState:
         by_likelihood = {
             pool.task: pool
             for pool in self.labelled
-            if rank_by != "metric" and not pool.task.is_smooth and pool.task not in self.objective.floors
+            if rank_by != "metric" and not pool.task.is_likelihood_metric and pool.task not in self.objective.floors
         }
         return [by_likelihood.get(pool.task, pool) for pool in self.search]

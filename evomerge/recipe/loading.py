@@ -7,7 +7,7 @@ from typing import Any
 
 from evomerge.config.validation import Validation
 from evomerge.config.yaml_file import YamlFile, read_yaml
-from evomerge.recipe.mergekit.evolve import MARK, EvolveConfig
+from evomerge.recipe.mergekit.evolve import EVOLVE_KEY, EvolveConfig
 from evomerge.recipe.recipe import Recipe
 
 
@@ -16,8 +16,8 @@ def open_recipe(given: Path | Mapping[str, Any], task_path: Path | None = None) 
     if isinstance(given, Mapping):
         file = YamlFile("the recipe", Path.cwd(), json.loads(json.dumps(dict(given), default=str)))
     else:
-        file = read_yaml(given, last_key_wins_with=MARK)
-    if MARK in file.content:
+        file = read_yaml(given, last_key_wins_with=EVOLVE_KEY)
+    if EVOLVE_KEY in file.content:
         file = YamlFile(
             f"{file.name}, as a recipe,", file.folder, Validation(EvolveConfig, file).validated().as_recipe()
         )

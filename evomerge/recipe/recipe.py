@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
-from evomerge.config.settings import Invalid, Settings, folder_of
-from evomerge.errors import Fault, Place, unknown_name
+from evomerge.config.settings import InvalidSettings, Settings, folder_of
+from evomerge.errors import KeyPath, ValidationIssue, unknown_name
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import check_inputs, graph_faults
@@ -17,7 +17,7 @@ from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.stage import KEYS_OF_SPACE, Stage
 
 BASE = "base"
-MOST_PARTS = 256  # the limit on the number of models, and on the number of stages
+MAX_MODELS_OR_STAGES = 256  # the limit on the number of models, and on the number of stages
 _DEFAULT_STAGE = {"name": "merge", "space": "parameters"}
 
 
@@ -47,9 +47,9 @@ class Recipe(Settings):
     """Describes a search: the models to merge, the tasks that measure fitness, the stages and the output."""
 
     base: Reference | None = None
-    models: dict[str, Reference] = Field(min_length=1, max_length=MOST_PARTS)
+    models: dict[str, Reference] = Field(min_length=1, max_length=MAX_MODELS_OR_STAGES)
     fitness: FitnessSettings
-    stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_PARTS)] | None = None
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_MODELS_OR_STAGES)] | None = None
     output: Output = Output()
     minutes: PositiveFloat | None = None
     seed: int = Field(0, ge=0)
@@ -64,7 +64,7 @@ class Recipe(Settings):
         """Returns the location of each source model by name, including the base."""
         return ({BASE: self.base} if self.base else {}) | self.models
 
-    def filled_stages(self) -> list[Stage]:
+    def resolved_stages(self) -> list[Stage]:
         """Returns the stages, or the default stage, with `models` filled in.
 
         A stage that names no models takes the previous stage's result and all of the recipe's models.
@@ -78,14 +78,14 @@ class Recipe(Settings):
     @property
     def is_default_search(self) -> bool:
         """Returns whether the stages equal the default stage in all but name and budget."""
-        ours, default = (each.filled_stages() for each in (self, self.model_copy(update={"stages": None})))
+        ours, default = (each.resolved_stages() for each in (self, self.model_copy(update={"stages": None})))
         unimportant = {"name", "candidates", "minutes"}
         return [stage.model_dump(exclude=unimportant) for stage in ours] == [default[0].model_dump(exclude=unimportant)]
 
-    def filled(self) -> dict[str, Any]:
+    def with_defaults(self) -> dict[str, Any]:
         """Returns the recipe as plain values, with its defaults filled in."""
         stages = []
-        for stage in self.filled_stages():
+        for stage in self.resolved_stages():
             others = set().union(*(keys for space, keys in KEYS_OF_SPACE.items() if space != stage.space))
             others |= {"repeats"} if stage.order != "stacked" else set()
             others |= {key for key in ("filters", "smooth", "parameters") if not getattr(stage, key)}
@@ -107,39 +107,43 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if faults := [*self._faults_in_names(), *self._faults_in_stages()]:
-            raise Invalid(faults)
+            raise InvalidSettings(faults)
         return self
 
-    def _faults_in_names(self) -> Iterator[Fault]:
+    def _faults_in_names(self) -> Iterator[ValidationIssue]:
         if self.base and self.models.get(BASE, self.base) != self.base:
-            yield Fault(("models", BASE), f"the name '{BASE}' is taken by the recipe's base; call it something else")
+            yield ValidationIssue(
+                ("models", BASE), f"the name '{BASE}' is taken by the recipe's base; call it something else"
+            )
         for keys, name in self.output.sources_named().items():
             if name not in self.locations:
                 yield unknown_name(("output", *keys), "model", name, self.locations)
-        lists: dict[Place, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
+        lists: dict[KeyPath, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
         for place, fitness in ({(): self.fitness} | lists).items():
             for index, task in enumerate(fitness.tasks if fitness else []):
                 if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.locations:
                     at = *place, "fitness", "tasks", index, "at_least", "source"
                     yield unknown_name(at, "model", floor.source, self.locations)
 
-    def _faults_in_stages(self) -> Iterator[Fault]:
-        stages = self.filled_stages()
+    def _faults_in_stages(self) -> Iterator[ValidationIssue]:
+        stages = self.resolved_stages()
         faults, used = list(graph_faults(self.locations, stages)), {name for stage in stages for name in stage.inputs}
         all_are_known = used <= {*self.locations, *(stage.name for stage in stages)}
         for index, stage in enumerate(stages):
-            place: Place = "stages", index
+            place: KeyPath = "stages", index
             if stage.space == "parameters" and METHODS[stage.method].base == "required" and not self.base:
                 faults.append(
-                    Fault(place, f"{stage.method} needs `base`, what the models were tuned from", needs=("base",))
+                    ValidationIssue(
+                        place, f"{stage.method} needs `base`, what the models were tuned from", needs=("base",)
+                    )
                 )
             try:
                 check_inputs(stage.method, len(stage.inputs))
             except ValueError as error:
-                faults.append(Fault(place, f"{error}; name them under `models`", needs=("models",)))
+                faults.append(ValidationIssue(place, f"{error}; name them under `models`", needs=("models",)))
             if stage is not stages[-1] and stage.name not in used and all_are_known:
                 message = f"nothing uses stage '{stage.name}'; name it in a later stage's `models`"
-                faults.append(Fault(place, message, needs=("models", "stages")))
+                faults.append(ValidationIssue(place, message, needs=("models", "stages")))
         return (fault if self.stages else fault._replace(place=("models",)) for fault in faults)
 
 
@@ -148,7 +152,10 @@ def _filled_fitness(fitness: TaskList) -> dict[str, Any]:
 
     A task has too many keys to list them all, so those at their defaults are left out, except `weight`.
     """
-    tasks = [task.model_dump(mode="json", exclude_defaults=True) | {"weight": task.weight} for task in fitness.filled()]
+    tasks = [
+        task.model_dump(mode="json", exclude_defaults=True) | {"weight": task.weight}
+        for task in fitness.with_defaults()
+    ]
     return fitness.model_dump(mode="json", exclude_none=True, exclude=set(SharedSettings.model_fields)) | {
         "tasks": tasks
     }

@@ -14,7 +14,7 @@ from evomerge.merge.saved import LayerPath
 
 Line = dict[str, Any]
 COLOURS = ("#0b62a4", "#d9730d", "#2f8f5b", "#a23e8c", "#7a6a00", "#5b6770")
-_MOST_DOTS = 1500
+_MAX_DOTS = 1500
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "evomerge",
@@ -31,7 +31,7 @@ def candidates(lines: Sequence[Line]) -> str:
     """Returns a chart of each candidate's fitness, and each generation's median, against time."""
     scored = [line for line in lines if line["fitness"] is not None]
     with _chart("minutes of work", "fitness on the generation's sample") as (axes, image):
-        dots = scored[:: 1 + len(scored) // _MOST_DOTS]
+        dots = scored[:: 1 + len(scored) // _MAX_DOTS]
         axes.plot(*_against_time(dots, "fitness"), ".", color=COLOURS[0], alpha=0.35, label="a candidate")
         generations = [list(each) for _, each in groupby(scored, lambda line: line["generation"])]
         medians = [np.median([line["fitness"] for line in each]) for each in generations]

@@ -23,7 +23,7 @@ def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
 
     They include no path, so that a project can move, and no budget.
     """
-    filled = recipe.model_copy(update={"stages": recipe.filled_stages()})
+    filled = recipe.model_copy(update={"stages": recipe.resolved_stages()})
     settings = filled.model_dump(exclude_defaults=True, exclude={"base", "models", *_BUDGETS})
     settings["stages"] = [{key: stage[key] for key in stage if key not in _BUDGETS} for stage in settings["stages"]]
     tasks = plan.every_task()

@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evomerge.atomic import DRAFTS, atomic_path, write_text_atomically
+from evomerge.atomic import TEMPORARY_GLOB, atomic_path, write_text_atomically
 from evomerge.checkpoint.location import files_matching, fingerprint_files
 from evomerge.checkpoint.tensors import read_json
 from evomerge.checkpoint.writing import check_unused, new_folder
@@ -56,7 +56,7 @@ class RunFolder:
             check_unused(self.path)
 
     @contextmanager
-    def claimed(self, recipe: dict[str, Any], fingerprints: dict[str, Any]) -> Iterator[None]:
+    def locked(self, recipe: dict[str, Any], fingerprints: dict[str, Any]) -> Iterator[None]:
         """Locks the folder, and refuses it if it holds the work of a search with other fingerprints."""
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
@@ -140,7 +140,7 @@ class RunFolder:
         with self.writing():
             return self._histories[history].add(line)
 
-    def keep_best(self, merge: Callable[[], SavedMerge]) -> None:
+    def save_best(self, merge: Callable[[], SavedMerge]) -> None:
         """Saves the best merge so far, at most every few seconds.
 
         Nothing is saved while a resumed run replays its history, because the merge on disk is then more recent.
@@ -171,7 +171,7 @@ class RunFolder:
             self._save(model=self._model_fingerprint(draft), earlier_model=earlier)
 
     def _drafts(self) -> list[Path]:
-        return [draft for folder in ("", "pareto", _EARLIER) for draft in (self.path / folder).glob(DRAFTS)]
+        return [draft for folder in ("", "pareto", _EARLIER) for draft in (self.path / folder).glob(TEMPORARY_GLOB)]
 
     def _model_fingerprint(self, folder: Path | None = None) -> str:
         return fingerprint_files(sorted(file for file in (folder or self.model).rglob("*") if file.is_file()))

@@ -45,7 +45,7 @@ class RunLogger(Callback):
             )
 
     def on_best(self, merge: Callable[[], SavedMerge]) -> None:
-        self._folder.keep_best(merge)
+        self._folder.save_best(merge)
 
     def _redraw(self) -> None:
         if (began := time.monotonic()) >= self._next_report:

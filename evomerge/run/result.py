@@ -25,7 +25,7 @@ def summarise(search_result: SearchResult, plan: SearchPlan, seconds: float) -> 
     )
     sentences.append(re.sub(r"\b([Tt])he merge\b", r"\1he result", judged) if unchanged else judged)
     for name, outcome in search_result.stages.items():
-        if not outcome.objective.standing(outcome.winner.evaluation)[0]:
+        if not outcome.objective.rank_key(outcome.winner.evaluation)[0]:
             sentences.append(f"No finalist of stage '{name}' met every floor; the closest trade-off was kept.")
     for task, share in verdict.winner.cut_off.items() if verdict else []:
         if share:
@@ -67,7 +67,7 @@ def _origin(documents: Sequence[Document]) -> str:
 
 def _stage(name: str, outcome: StageOutcome) -> dict[str, Any]:
     def entry(finalist: Finalist) -> dict[str, Any]:
-        meets_floors, fitness = outcome.objective.standing(finalist.evaluation)
+        meets_floors, fitness = outcome.objective.rank_key(finalist.evaluation)
         return {
             "origin": finalist.origin,
             "fitness": fitness,

@@ -14,15 +14,15 @@ import numpy as np
 
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.scoring import sort_requests
-from evomerge.engine.prefix_tree import in_passes, shared_lengths
+from evomerge.engine.prefix_tree import common_prefix_lengths, in_passes
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest, ModelOutput, Request, Tokens
 from evomerge.merge.lazy import LazyModel
 from evomerge.runtime.executor import Executor, WorkItem
 
 DEVICES = 8
-LEAST_TOKENS, LEAST_SEQUENCES = 512, 24  # in a shard, on a CPU
+MIN_TOKENS, MIN_SEQUENCES = 512, 24  # in a shard, on a CPU
 _BUSY_ENOUGH = 0.85
-_MOST_REPEATED = 0.05  # of the tokens: each shard computes its own copy of a shared prefix
+_MAX_REPEATED = 0.05  # of the tokens: each shard computes its own copy of a shared prefix
 
 
 def execute_in_shards(
@@ -76,11 +76,11 @@ def shards_wanted(models: int) -> int:
 def _loglikelihood_cuts(requests: Sequence[LoglikelihoodRequest], shards: int, plan: MemoryPlan) -> list[int]:
     if plan.device.type == "cuda":
         return _between_passes(requests, shards, plan.pass_tokens)
-    return _between_prefixes(requests, shards, LEAST_TOKENS)
+    return _between_prefixes(requests, shards, MIN_TOKENS)
 
 
 def _generation_cuts(requests: Sequence[GenerateRequest], shards: int, plan: MemoryPlan) -> list[int]:
-    count = 1 if plan.device.type == "cuda" else max(1, min(shards, len(requests) // LEAST_SEQUENCES))
+    count = 1 if plan.device.type == "cuda" else max(1, min(shards, len(requests) // MIN_SEQUENCES))
     return [len(requests) * part // count for part in range(1, count)]
 
 
@@ -107,12 +107,12 @@ def _between_passes(requests: Sequence[LoglikelihoodRequest], shards: int, pass_
 
 def _between_prefixes(requests: Sequence[LoglikelihoodRequest], shards: int, least_tokens: int) -> list[int]:
     """Returns where to cut sorted requests into shards of about equal work, where neighbours share least."""
-    shared = np.array(shared_lengths([request.tokens[:-1] for request in requests]), int)
+    shared = np.array(common_prefix_lengths([request.tokens[:-1] for request in requests]), int)
     new = np.array([len(request.tokens) - 1 for request in requests], int) - shared
     before, total = new.cumsum() - new, int(new.sum())
     for count in range(min(shards, total // least_tokens), 1, -1):
         costs = (np.abs(before - total * part / count) + 4 * shared for part in range(1, count))
         cuts = sorted({int(cost.argmin()) for cost in costs} - {0})
-        if shared[cuts].sum() <= _MOST_REPEATED * total:
+        if shared[cuts].sum() <= _MAX_REPEATED * total:
             return cuts
     return []

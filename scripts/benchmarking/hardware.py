@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from evomerge.commands.prepare import prepare
-from evomerge.engine.prefix_tree import shared_lengths
+from evomerge.engine.prefix_tree import common_prefix_lengths
 from evomerge.engine.requests import GenerateRequest
 from evomerge.merge.lazy import numel
 from evomerge.recipe.loading import open_recipe
@@ -66,7 +66,7 @@ def floors(recipe, bandwidth, flops):
     if any(dict(request.options)["do_sample"] for request in generations):
         return merging, None
     sequences = sorted(r.prompt[:-1] if isinstance(r, GenerateRequest) else r.tokens[:-1] for r in requests)
-    seconds = 2 * body * (sum(map(len, sequences)) - sum(shared_lengths(sequences))) / flops
+    seconds = 2 * body * (sum(map(len, sequences)) - sum(common_prefix_lengths(sequences))) / flops
     token_bytes = 4 * len(model.layers) * config["num_key_value_heads"] * config["head_dim"]
     for step in range(max((request.max_tokens for request in generations), default=0)):
         lengths = [len(request.prompt) + step for request in generations if step < request.max_tokens]

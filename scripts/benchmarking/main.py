@@ -143,7 +143,7 @@ class Benchmark:
             alone, materializer = Sources({name: source}, Output()), Materializer(choose_device("cpu"), source.dtype)
             export(alone, alone.models[name], materializer, self.models[name])
         run, seconds, _ = ours.search(self.arguments.recipe, self.scratch / "run")
-        tasks, method = [task.name for task in recipe.fitness.tasks], recipe.filled_stages()[0].method
+        tasks, method = [task.name for task in recipe.fitness.tasks], recipe.resolved_stages()[0].method
         peers = [
             ("merge_seconds", self.peer_config(method), self.device, 2),
             ("score_seconds", self.scratch / "run" / "model", recipe.fitness.task_path, tasks, 64, self.device, 2),

@@ -16,7 +16,7 @@ from gpu_check.commands import CheckFailed
 
 TASKS = ("first", "second")
 KEYS, LABELS, STEPS = 12, 4, 150
-MOST_SCORE_GAP = 0.05  # between devices, for one model: in bfloat16, close answers may fall either way
+MAX_SCORE_GAP = 0.05  # between devices, for one model: in bfloat16, close answers may fall either way
 
 
 def made_up_tokenizer(size):
@@ -101,7 +101,7 @@ def compare_searches(commands, folder):
         faults.append("The verdict should be 'better' on both devices.")
     if len({(each / "model.safetensors").read_bytes() for each in (folder / "cuda/model", folder / "rebuilt")}) > 1:
         faults.append("The CPU rebuilt other weights than the GPU wrote.")
-    if any(abs(on_cpu[task] - scores["cuda"][task]) > MOST_SCORE_GAP for task in TASKS):
+    if any(abs(on_cpu[task] - scores["cuda"][task]) > MAX_SCORE_GAP for task in TASKS):
         faults.append("The devices give the same weights different scores.")
     if faults:
         raise CheckFailed("\n".join([*lines, *faults]))

@@ -94,7 +94,7 @@ def _gpu_attention(
     try:
         from evomerge.engine.native import attention_kernel
 
-        kernel = partial(attention_kernel.attend_in_place, attention_kernel.largest_tiles_that_fit(*trial))
+        kernel = partial(attention_kernel.attend_triton, attention_kernel.largest_tiles_that_fit(*trial))
         if torch.allclose(kernel(*trial), attend_gathered(*trial), rtol=_KERNEL_TOLERANCE, atol=_KERNEL_TOLERANCE):
             return kernel
         cause: BaseException | str = "its results are wrong on this card"

@@ -7,7 +7,7 @@ from evomerge.engine.prefix_tree import BLOCK, KEY_STEP, AttentionMetadata
 
 _LONG_LIST = 256
 # On a GPU, the most keys gathered at once. A block of prefill needs far more memory for each than a decoded token.
-_MOST_KEYS = {"prefill": 1 << 14, "decode": 1 << 16}
+_MAX_KEYS = {"prefill": 1 << 14, "decode": 1 << 16}
 
 
 def attend_gathered(
@@ -35,7 +35,7 @@ def _parts(metadata: AttentionMetadata, window: int, dtype: torch.dtype) -> list
     masked = ~_visible(metadata, window)[:, None]
     mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
     if rows.is_cuda:
-        step = max(1, _MOST_KEYS["decode" if metadata.ends is None else "prefill"] // seen)
+        step = max(1, _MAX_KEYS["decode" if metadata.ends is None else "prefill"] // seen)
         return list(zip(rows.split(step), mask.split(step), strict=True))
     if seen <= _LONG_LIST:
         return [(rows, mask)]

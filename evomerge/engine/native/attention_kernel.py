@@ -35,12 +35,12 @@ def largest_tiles_that_fit(
     *larger, smallest = tilings(_padded(query.shape[2]) * query.dtype.itemsize)
     for tiles in larger:
         with suppress(triton.OutOfResources):
-            attend_in_place(tiles, *arguments)
+            attend_triton(tiles, *arguments)
             return tiles
     return smallest
 
 
-def attend_in_place(
+def attend_triton(
     tiles: Tiles,
     metadata: AttentionMetadata,
     query: Tensor,

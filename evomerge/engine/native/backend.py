@@ -60,7 +60,7 @@ def start_native_backend(
     reason = "one candidate does not fit the device" if plan.spread else compare()
     if reason is None:
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=True)
-    if not plan.spread and plan.cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
+    if not plan.spread and plan.kv_cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
         announce_fallback(WITHOUT_GRAPHS, f"with them, {reason}")
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=False)
     log.warning("This model runs on the slower transformers backend, with no warm start: %s.", reason)
@@ -111,7 +111,7 @@ class NativeBackend:
         plan, sources = self._plan, self._sources
         # Compiled sums round differently, so the choice must not depend on how many steps a resumed run has left.
         entries = request.planned_steps * sources.models[sources.like].size * len(sources.models)
-        spare = 0 if saves_memory else plan.live + plan.cache + self._weight_cache.unused_bytes
+        spare = 0 if saves_memory else plan.live + plan.kv_cache + self._weight_cache.unused_bytes
         runner = self._gradient_runner(entries > WORTH_COMPILING[plan.device.type])
         return runner(model, request.requests, request.objective, spare)
 
@@ -162,9 +162,9 @@ class NativeBackend:
                 yield scored, self._begin_generating(model, prompts)(), share + time.perf_counter() - began
 
     def _load(self, model: LazyModel) -> None:
-        kv_cache = self._plan.cache_beside(model.distinct_size * self._plan.dtype.itemsize)
+        kv_cache = self._plan.kv_cache_beside(model.distinct_size * self._plan.dtype.itemsize)
         self._generator.resize_cache(kv_cache)
-        self._live.load(model, spare_bytes=self._plan.cache - kv_cache)
+        self._live.load(model, spare_bytes=self._plan.kv_cache - kv_cache)
 
     def _begin_generating(self, model: LazyModel, prompts: Prompts) -> Callable[[], Completions]:
         first, *later = prompts

@@ -50,7 +50,7 @@ class DecodeRunner:
         self._tokens = torch.zeros(slots + 1, length, dtype=torch.long, device=device)
         self._rows = torch.zeros(slots + 1, length, dtype=torch.int32, device=device)
         self._uniform = torch.zeros(slots + 1, length, device=device)
-        self._sound = torch.zeros(slots + 1, dtype=torch.bool, device=device)
+        self._is_finite = torch.zeros(slots + 1, dtype=torch.bool, device=device)
         self._batch = torch.zeros(2, self._padded(slots), dtype=torch.long, device=device)  # slots and positions
         self._graphs = graphs
 
@@ -76,11 +76,11 @@ class DecodeRunner:
         if self._graphs:
             self._graphs.use(self._addresses)
 
-    def let_go(self) -> None:
+    def unbind(self) -> None:
         """Drops the references to the model's weights, so that their memory can be reused."""
         del self._model
 
-    def advance(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Runs one decode step for each column of `rows`, which are the KV cache rows to write to.
 
         Returns the new tokens, and for each sequence whether its largest logit was always finite, so never NaN.
@@ -92,13 +92,13 @@ class DecodeRunner:
         self._batch[:, :size] = upload(batch, device)
         lines, columns = upload(slots[:, None], device), upload(positions[:, None] + np.arange(steps), device)
         self._rows[lines, columns] = upload(rows.astype(np.int32), device)
-        self._sound.fill_(True)
+        self._is_finite.fill_(True)
         for step in range(steps):
             if self._graphs and self._addresses:
                 self._graphs.run(size, lambda: self._step(size, self.length))
             else:
                 self._step(size, ((int(positions.max()) + step) // KEY_STEP + 1) * KEY_STEP)
-        return self._tokens[lines, columns + 1].cpu().numpy(), self._sound[lines[:, 0]].cpu().numpy()
+        return self._tokens[lines, columns + 1].cpu().numpy(), self._is_finite[lines[:, 0]].cpu().numpy()
 
     def _padded(self, count: int) -> int:
         if self._layerwise.device.type == "cuda":
@@ -108,7 +108,7 @@ class DecodeRunner:
     def _step(self, size: int, longest: int) -> None:
         layerwise, model = self._layerwise, self._model
         slots, positions = self._batch[0, :size], self._batch[1, :size]
-        hidden, calls = layerwise.enter(model.entry, self._tokens[slots, positions], positions.clone())
+        hidden, calls = layerwise.embed(model.entry, self._tokens[slots, positions], positions.clone())
         metadata, rows = (
             AttentionMetadata(self._rows[slots, :longest], (positions + 1).int()),
             self._rows[slots, positions].long(),
@@ -116,8 +116,8 @@ class DecodeRunner:
         for layer, memory in zip(model.layers, model.memory, strict=True):
             bound = layer if isinstance(layer, BoundLayer) else layer()
             hidden = layerwise.run_layer(bound, hidden, calls, AttentionContext(metadata, memory, rows))
-        logits = layerwise.leave(model.exit, hidden[0])
-        chosen = model.sampler.choose(logits, self._tokens, slots, positions, self._uniform[slots, positions])
+        logits = layerwise.compute_logits(model.exit, hidden[0])
+        chosen = model.sampler.sample(logits, self._tokens, slots, positions, self._uniform[slots, positions])
         self._tokens[slots, positions + 1] = chosen
-        self._sound[slots] &= logits.amax(-1).isfinite()
+        self._is_finite[slots] &= logits.amax(-1).isfinite()
         positions += slots != self.slots

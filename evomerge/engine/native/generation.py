@@ -23,7 +23,7 @@ class TextGenerator:
     def __init__(self, weights: LiveWeights, stop_checker: StopChecker, use_graphs: bool = True) -> None:
         self._weights, self._stop_checker, plan = weights, stop_checker, weights.weight_cache.plan
         self._graphs = CudaGraphs(plan.device) if use_graphs and plan.device.type == "cuda" else None
-        self._cache_bytes = plan.cache
+        self._cache_bytes = plan.kv_cache
         self._pool: torch.Tensor | None = None
         self._decode_runner: DecodeRunner | None = None
 

@@ -99,7 +99,7 @@ class GradientRunner:
 
         with torch.enable_grad():
             ends = _Leaves(self._weights, None, model.ends)
-            entered, calls = layerwise.enter(
+            entered, calls = layerwise.embed(
                 layerwise.bind_entry(model.ends, ends.fetch), chunk.tokens, chunk.positions
             )
             keep = (model.size * entered.itemsize + 40 * entered.nbytes * len(model.layers)) < spare_bytes
@@ -123,7 +123,7 @@ class GradientRunner:
 
             scales = []
             for depth, layer in reversed(list(enumerate(model.layers))):
-                with self._weights.together():
+                with self._weights.keep_streamed():
                     step = tape.pop()
                     recorded = step if isinstance(step, _Recorded) else record(depth, layer, step)
                     grad, scale_grad = backward(recorded.leaves, recorded.output, grad, recorded.input, recorded.scale)

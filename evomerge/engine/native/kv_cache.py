@@ -37,7 +37,7 @@ class KVCache:
         """Removes a reference from each of the rows. A row with no references is free."""
         self._ref_counts[rows] -= 1
 
-    def filling(self, known: np.ndarray, new: np.ndarray) -> "_Filling":
+    def prefill_hook(self, known: np.ndarray, new: np.ndarray) -> "_Filling":
         """Returns the `around_layer` hook that connects `prefill` to this KV cache.
 
         The hook loads the `known` rows as the tree's first nodes, and stores the other nodes in the `new` rows.

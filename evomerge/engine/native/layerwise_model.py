@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from evomerge.checkpoint.architecture import hf_config, key_shape, layer_traits
+from evomerge.checkpoint.architecture import hf_config, key_shape, layer_config
 from evomerge.checkpoint.tensors import TensorKey, TensorNames
 from evomerge.engine.native.attention import IMPLEMENTATION, AttentionContext, current_attention
 from evomerge.engine.parameter_names import ParameterNames
@@ -57,7 +57,7 @@ class LayerwiseModel:
         self._model, self._naming, self._names = model, naming, ParameterNames(model)
 
         self._stack, layers = next((n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList))
-        self._traits = [layer_traits(config, index) for index in range(len(layers))]
+        self._traits = [layer_config(config, index) for index in range(len(layers))]
         call = Compiled(_call_compiled, options={"deterministic": True}) if compiled else None
         self._layers = [_Runner(layer, call) for layer in layers]
         self._stub = _LayerStub(len(layers))
@@ -72,11 +72,11 @@ class LayerwiseModel:
         return any(self._names.target(self._naming.name(TensorKey(0, role)))[1] for role, _ in layer.lazy_tensors)
 
     def bind_entry(self, ends: LazyTensors, fetch: Fetch) -> Parameters:
-        """Returns the parameters for `enter`: all those outside the layers, except an untied LM head."""
+        """Returns the parameters for `embed`: all those outside the layers, except an untied LM head."""
         return self._bind_ends(ends, fetch, unused=self._head)
 
     def bind_exit(self, ends: LazyTensors, fetch: Fetch) -> Parameters:
-        """Returns the parameters for `leave`: all those outside the layers, except untied input embeddings."""
+        """Returns the parameters for `compute_logits`: all those outside the layers, except untied input embeddings."""
         return self._bind_ends(ends, fetch, unused=self._embedding)
 
     def bind_layer(self, layer: LazyLayer, fetch: Fetch) -> BoundLayer:
@@ -99,7 +99,7 @@ class LayerwiseModel:
         named = {f"{self._stack}.{module}{name.removeprefix('layer')}": t for name, t in parameters.items()}
         return {self._naming.key(name).role: tensor for name, tensor in self._names.revert(named).items()}
 
-    def enter(self, entry: Parameters, tokens: Tensor, positions: Tensor) -> tuple[Tensor, LayerArguments]:
+    def embed(self, entry: Parameters, tokens: Tensor, positions: Tensor) -> tuple[Tensor, LayerArguments]:
         """Returns the hidden states before the first layer, [1, tokens, width], and each layer's other arguments."""
         self._stub.calls, self._stub.output = [], None
         with suppress(_StopForward):
@@ -121,7 +121,7 @@ class LayerwiseModel:
         finally:
             current_attention.reset(token)
 
-    def leave(self, exit_: Parameters, hidden: Tensor) -> Tensor:
+    def compute_logits(self, exit_: Parameters, hidden: Tensor) -> Tensor:
         """Returns the logits for any rows of the last layer's output, from [rows, width] to [rows, vocabulary]."""
         self._stub.output = hidden[None]
         positions = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)

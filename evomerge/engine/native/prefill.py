@@ -25,11 +25,11 @@ def prefill(
     layerwise = weights.layerwise
     memory = torch.empty(2, chunks[-1].nodes.stop, *layerwise.key_shape, dtype=layerwise.dtype, device=layerwise.device)
     entered: dict[LazyTensors, list[Tensor]] = {}
-    with weights.together():
+    with weights.keep_streamed():
         for ends in dict.fromkeys(model.ends for model in models):
             entry = weights.entry(ends)
             first, calls = zip(
-                *(layerwise.enter(entry, chunk.tokens, chunk.positions) for chunk in chunks), strict=True
+                *(layerwise.embed(entry, chunk.tokens, chunk.positions) for chunk in chunks), strict=True
             )
             entered[ends] = list(first)
     states = [entered[model.ends] for model in models]
@@ -40,7 +40,7 @@ def prefill(
         for index, model in enumerate(models):
             if depth < len(model.layers):
                 groups.setdefault((id(states[index]), model.layers[depth]), []).append(index)
-        with weights.together():
+        with weights.keep_streamed():
             for (_, layer), members in groups.items():
                 bound = weights.layer(layer)
                 with around_layer(depth, memory) if around_layer else nullcontext():

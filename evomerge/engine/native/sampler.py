@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from evomerge.engine.native.scoring import first_maximum
+from evomerge.engine.native.scoring import argmax
 from evomerge.engine.requests import GenerationOptions
 
 WITHOUT_EFFECT = {
@@ -37,7 +37,7 @@ class Sampler(NamedTuple):
         settings = generation_config | dict(options)
         return cls(**{key: settings[key] for key in cls._fields if settings.get(key) is not None})
 
-    def choose(self, logits: Tensor, history: Tensor, slots: Tensor, positions: Tensor, uniform: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, history: Tensor, slots: Tensor, positions: Tensor, uniform: Tensor) -> Tensor:
         """Returns each sequence's next token.
 
         Each sequence has its own random number in `uniform`, so its sample does not depend on the rest of the batch.
@@ -48,7 +48,7 @@ class Sampler(NamedTuple):
             penalise = RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             logits = penalise(tokens.where(so_far, tokens[:, :1]), logits.float())
         if not self.do_sample or not self.temperature:
-            return first_maximum(logits)
+            return argmax(logits)
         logits = TemperatureLogitsWarper(float(self.temperature))(None, logits.float())
         logits = TopKLogitsWarper(self.top_k)(None, logits) if self.top_k else logits
         logits = TopPLogitsWarper(self.top_p)(None, logits) if self.top_p < 1 else logits

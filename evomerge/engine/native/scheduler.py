@@ -16,7 +16,7 @@ from evomerge.engine.native.kv_cache import KVCache
 from evomerge.engine.native.prefill import prefill
 from evomerge.engine.native.sampler import Sampler
 from evomerge.engine.native.weights import LiveWeights
-from evomerge.engine.prefix_tree import PrefixTree, shared_length
+from evomerge.engine.prefix_tree import PrefixTree, common_prefix_length
 from evomerge.engine.requests import Completion, GenerateRequest, Tokens
 from evomerge.engine.stop_checker import StopChecker
 from evomerge.merge.lazy import LazyModel
@@ -85,7 +85,7 @@ class Scheduler:
         while self._running:
             self._decode()
             self._admit()
-        self._decode_runner.let_go()
+        self._decode_runner.unbind()
         return [
             self._stop_checker.completion(each.request, each.output) if each.is_finite else None
             for each in self._sequences
@@ -107,7 +107,7 @@ class Scheduler:
                 break
             cached = sequence.cached
             new = len(cached) - (
-                len(self._cached_prefix_rows(cached)) if before is None else shared_length(before, cached)
+                len(self._cached_prefix_rows(cached)) if before is None else common_prefix_length(before, cached)
             )
             before, tokens, room = cached, tokens + new, room - new - sequence.headroom
             if room < 0 or (batch and (tokens > self._plan.pass_tokens or cached < batch[-1].cached)):
@@ -117,7 +117,7 @@ class Scheduler:
 
     def _cached_prefix_rows(self, tokens: Tokens) -> np.ndarray:
         """Returns the KV cache rows of the longest prefix that `tokens` shares with a recently admitted prompt."""
-        shared = (other.rows[: shared_length(tokens, other.request.prompt[:-1])] for other in self._running[-4:])
+        shared = (other.rows[: common_prefix_length(tokens, other.request.prompt[:-1])] for other in self._running[-4:])
         return max(shared, key=len, default=np.zeros(0, np.int64))
 
     def _prefill(self, batch: list[_Sequence]) -> None:
@@ -137,7 +137,7 @@ class Scheduler:
             [sequence.random_numbers(self._sampler) for sequence in batch],
         )
         if chunks := tree.chunks(self._plan.chunk_tokens, self._plan.device):
-            prefill(self._weights, [self._model], chunks, self._cache.filling(known, new))
+            prefill(self._weights, [self._model], chunks, self._cache.prefill_hook(known, new))
 
     def _decode(self) -> None:
         done = max(len(sequence.output) for sequence in self._running)
@@ -148,11 +148,11 @@ class Scheduler:
         rows = self._cache.unused_rows(steps * len(batch)).reshape(len(batch), steps)
         self._cache.hold(rows)
         slots, positions = np.array([(sequence.slot, len(sequence.rows)) for sequence in batch]).T.copy()
-        tokens, finite = self._decode_runner.advance(slots, positions, rows)
+        tokens, finite = self._decode_runner.decode(slots, positions, rows)
         for sequence, new_rows, new_tokens, is_finite in zip(batch, rows, tokens.tolist(), finite, strict=True):
             sequence.rows, sequence.is_finite = np.concatenate([sequence.rows, new_rows]), is_finite
             sequence.output += new_tokens
-            length = self._stop_checker.length_if_over(sequence.request, sequence.output, len(sequence.output) - steps)
+            length = self._stop_checker.finished_length(sequence.request, sequence.output, len(sequence.output) - steps)
             if length is not None or not is_finite:
                 self._evict(sequence).output = sequence.output[:length]
 

@@ -13,7 +13,7 @@ from evomerge.engine.native.prefill import prefill
 from evomerge.engine.native.weights import OnDemandWeights
 from evomerge.engine.prefix_tree import PrefixTree, in_passes
 from evomerge.engine.requests import LoglikelihoodRequest
-from evomerge.merge.devices import Download, upload
+from evomerge.merge.devices import HostCopy, upload
 from evomerge.merge.lazy import LazyModel
 
 
@@ -56,14 +56,14 @@ class ScoringPass:
 
 def gather_logprobs(layerwise: LayerwiseModel, exit_: Parameters, hidden: Tensor, lookup: LogitLookup) -> Tensor:
     """Returns [2, scored tokens]: each token's log-probability, and 1 where it is not the greedy token."""
-    logits = layerwise.leave(exit_, hidden[0].index_select(0, lookup.nodes))
+    logits = layerwise.compute_logits(exit_, hidden[0].index_select(0, lookup.nodes))
     # A CPU finds the maximum several times faster in float32. Among equal logits, the first is the greedy token.
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     chosen = log_probabilities.view(-1).index_select(0, lookup.rows * logits.shape[1] + lookup.targets)
-    return torch.stack([chosen, first_maximum(log_probabilities.detach())[lookup.rows] != lookup.targets])
+    return torch.stack([chosen, argmax(log_probabilities.detach())[lookup.rows] != lookup.targets])
 
 
-def first_maximum(scores: Tensor) -> Tensor:
+def argmax(scores: Tensor) -> Tensor:
     """Returns the argmax over the last dimension, taking the first index in a tie."""
     return scores.argmax(-1) if scores.is_cuda else torch.from_numpy(scores.float().numpy().argmax(-1))
 
@@ -76,10 +76,10 @@ def sort_requests(requests: Sequence[LoglikelihoodRequest]) -> list[int]:
 class Scorer:
     """Packs shards of log-likelihood requests into prefix trees once, and scores models on them."""
 
-    def __init__(self, pieces: Sequence[Sequence[LoglikelihoodRequest]], plan: MemoryPlan) -> None:
-        """Packs each shard in `pieces` separately, so that no scoring pass holds requests of two shards."""
+    def __init__(self, shards: Sequence[Sequence[LoglikelihoodRequest]], plan: MemoryPlan) -> None:
+        """Packs each shard in `shards` separately, so that no scoring pass holds requests of two shards."""
         self._count, self._passes = 0, list[tuple[np.ndarray, ScoringPass]]()
-        for requests in pieces:
+        for requests in shards:
             order = sort_requests(requests)
             for part in in_passes([requests[i].tokens[:-1] for i in order], plan.pass_tokens):
                 scoring = ScoringPass(
@@ -89,11 +89,11 @@ class Scorer:
             self._count += len(requests)
         self.largest_pass = max((scoring.size for _, scoring in self._passes), default=0)
 
-    def launch(self, weights: OnDemandWeights, models: Sequence[LazyModel]) -> list[list[Download]]:
+    def launch(self, weights: OnDemandWeights, models: Sequence[LazyModel]) -> list[list[HostCopy]]:
         """Queues the scoring on the device, and returns the pending results for `collect`, by pass and model."""
-        return [list(map(Download, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
+        return [list(map(HostCopy, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
 
-    def collect(self, launched: list[list[Download]], model: int) -> tuple[np.ndarray, np.ndarray]:
+    def collect(self, launched: list[list[HostCopy]], model: int) -> tuple[np.ndarray, np.ndarray]:
         """Waits for the model at this index, and returns its log-likelihoods and greedy flags in request order."""
         sums, misses = np.zeros(self._count), np.zeros(self._count)
         for (indices, scoring), results in zip(self._passes, launched, strict=True):
@@ -103,7 +103,7 @@ class Scorer:
     @staticmethod
     def _launch_pass(weights: OnDemandWeights, models: Sequence[LazyModel], scoring: ScoringPass) -> Iterator[Tensor]:
         states = prefill(weights, models, scoring.chunks)
-        with weights.together():
+        with weights.keep_streamed():
             for model, chunks in zip(models, states, strict=True):
                 exit_, hidden = weights.exit(model.ends), torch.cat(chunks, 1)
                 yield torch.cat(

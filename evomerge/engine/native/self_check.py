@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from evomerge.checkpoint.architecture import WINDOW_KEYS, restacked
+from evomerge.checkpoint.architecture import WINDOW_KEYS, config_for_layers
 from evomerge.engine import hf_backend
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.generation import TextGenerator
@@ -55,11 +55,11 @@ def _compare(
     sources: Sources, model: LazyModel, plan: MemoryPlan, stop_checker: StopChecker, use_graphs: bool
 ) -> str | None:
     model = model._replace(layers=tuple(layer._replace(origin=index) for index, layer in enumerate(model.layers)))
-    config = restacked(sources.config, [layer.traits for layer in model.layers])
+    config = config_for_layers(sources.config, [layer.traits for layer in model.layers])
     config |= {key: _WINDOW for key in WINDOW_KEYS if config.get(key)}
 
     weight_cache = WeightCache(
-        replace(plan, dtype=torch.float32, resident=0, sources=0, host=0, cache=0, sequences=2), sources.dtype
+        replace(plan, dtype=torch.float32, resident=0, sources=0, host=0, kv_cache=0, sequences=2), sources.dtype
     )
     naming = sources.template.naming
     # The sequences branch and exceed the sliding window, so that any leak between packed sequences shows.
@@ -69,7 +69,7 @@ def _compare(
     tensors = {naming.name(key): weight_cache.tensor(lazy) for key, lazy in model.items()}
     # Enough steps for a GPU to capture the decode step as a CUDA graph and replay it.
     prompt = GenerateRequest((*stem[:3], *branches[0][:2]), _STEPS, (), (("do_sample", False),))
-    prompts = [prompt] if plan.cache else []
+    prompts = [prompt] if plan.kv_cache else []
     stop_checker = StopChecker(stop_checker.tokenizer, {})
     try:
         reference = hf_backend.load_hf_model(config, tensors, torch.float32, device_map=plan.device)

@@ -36,9 +36,9 @@ class OnDemandWeights:
         return self.layerwise.bind_exit(ends, self.fetch)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def keep_streamed(self) -> Iterator[None]:
         """Keeps non-resident source tensors until the block ends, so that several models share one upload."""
-        with self.weight_cache.holding():
+        with self.weight_cache.keep_streamed():
             yield
 
 

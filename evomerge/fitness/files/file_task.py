@@ -8,7 +8,7 @@ from lm_eval.api.task import ConfigurableTask
 
 from evomerge.errors import error_context
 from evomerge.fitness.files.entries import Entries, Entry
-from evomerge.fitness.files.matching import is_right
+from evomerge.fitness.files.matching import is_correct
 from evomerge.fitness.files.rows import Row, read_rows
 from evomerge.fitness.files.templates import as_text
 from evomerge.fitness.settings import TaskSettings
@@ -111,7 +111,7 @@ def _scoring(settings: TaskSettings) -> dict[str, Any]:
         return {"byte_perplexity": (results[0][0], len(entry["answer"].encode()))}
 
     def compare(entry: Entry, results: list[str]) -> dict[str, float]:
-        return {"exact_match": float(is_right(results[0], entry["answer"], settings.match, settings.pattern))}
+        return {"exact_match": float(is_correct(results[0], entry["answer"], settings.match, settings.pattern))}
 
     perplexity = {"metric_list": metric("byte_perplexity", "weighted_perplexity")}
     if settings.text is not None:

@@ -31,7 +31,7 @@ def by_pattern(text: str, pattern: str) -> str | None:
     return (last[1 if last.re.groups else 0] or "").strip()
 
 
-def is_right(response: str, answer: str, match: str, pattern: str | None) -> bool:
+def is_correct(response: str, answer: str, match: str, pattern: str | None) -> bool:
     """Returns whether the response matches the answer: by `pattern`, by last number, or exactly on its first line."""
     if pattern is not None:
         found = by_pattern(response, pattern)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from evomerge.merge.method import WEIGHT, Formula, Gene, Inputs, KernelPlan, Method, Operands, Parameter, add_up
-from evomerge.merge.statistics import Lines, inner_products
+from evomerge.merge.statistics import VectorAxis, inner_products
 
 _TINY = 1e-8
 
@@ -26,7 +26,9 @@ def _nuslerp(x: Inputs) -> KernelPlan:
     """Plans mergekit's NuSLERP: SLERP by relative weights, on task vectors if there is a base."""
     (first, second), settings = x.settings["weight"], x.settings
     t = 0.5 if abs(first + second) < 1e-6 else second / (first + second)
-    lines: Lines = "whole" if settings["nuslerp_flatten"] else "columns" if settings["nuslerp_row_wise"] else "rows"
+    lines: VectorAxis = (
+        "whole" if settings["nuslerp_flatten"] else "columns" if settings["nuslerp_row_wise"] else "rows"
+    )
     return _weighted_sum_plan(
         x, _slerp_coefficients(x.measure(inner_products, lines), t, lerp_threshold=1 - 1e-9), lines
     )
@@ -85,7 +87,7 @@ def _model_stock(x: Inputs) -> KernelPlan:
 
     The more the task vectors agree, the nearer the result is to their mean, and otherwise to the base.
     """
-    lines: Lines = "rows" if x.settings["filter_wise"] else "whole"
+    lines: VectorAxis = "rows" if x.settings["filter_wise"] else "whole"
     products = x.measure(inner_products, lines)
     lengths, pairs = _lengths(products), combinations(range(x.count), 2)
     cosine = np.mean([products[:, i, j] / np.maximum(lengths[:, i] * lengths[:, j], 1e-6) for i, j in pairs], 0)
@@ -102,7 +104,7 @@ def _length(coefficients: np.ndarray, products: np.ndarray) -> float:
     return math.sqrt(max(0, coefficients @ products @ coefficients))
 
 
-def _weighted_sum_plan(x: Inputs, coefficients: np.ndarray, lines: Lines = "whole") -> KernelPlan:
+def _weighted_sum_plan(x: Inputs, coefficients: np.ndarray, lines: VectorAxis = "whole") -> KernelPlan:
     """Plans a weighted sum of the inputs or their task vectors. `coefficients` has the shape [lines, inputs]."""
     if len(coefficients) == 1:
         return KernelPlan(Formula(_sum, (x.has_base,)), coefficients.tolist())
@@ -126,7 +128,7 @@ METHODS = {
         _multislerp,
         {"weight": WEIGHT, "normalize": Parameter(True)},
         base="optional",
-        keeps_equal=lambda settings: settings["normalize"],
+        is_idempotent=lambda settings: settings["normalize"],
     ),
     "karcher": Method(_karcher, _KARCHER, base="unused"),
     "model_stock": Method(_model_stock, {"filter_wise": Parameter(False)}, base="required", inputs=(2, None)),

@@ -30,7 +30,7 @@ _LINEAR = Method(
     {"weight": WEIGHT, "normalize": Parameter(True)},
     base="unused",
     has_gradient=True,
-    keeps_equal=_keeps_equal,
+    is_idempotent=_keeps_equal,
     shares=_shares,
 )
 _SCALE = WEIGHT._replace(gene=Gene(0.0, 1.0, 2.0, unit=0.2))

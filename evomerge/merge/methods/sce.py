@@ -13,7 +13,7 @@ from torch import Tensor
 from evomerge.merge import method
 from evomerge.merge.method import (
     REDUCED,
-    SHARE,
+    UNIT_INTERVAL,
     Formula,
     Gene,
     Inputs,
@@ -65,5 +65,5 @@ def _combine(x: Operands) -> Tensor:
     return x.base + method.ratio(total, method.add_up(weights).clamp_min(1e-6))
 
 
-_SELECT_TOPK = Parameter(1.0, gene=Gene(0.01, 0.5, 1.0, digits=3), limits=SHARE)
+_SELECT_TOPK = Parameter(1.0, gene=Gene(0.01, 0.5, 1.0, digits=3), limits=UNIT_INTERVAL)
 METHODS = {"sce": Method(_plan, {"select_topk": _SELECT_TOPK}, base="required")}

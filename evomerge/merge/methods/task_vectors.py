@@ -15,7 +15,7 @@ from torch import Tensor
 from evomerge.errors import InputError
 from evomerge.merge.method import (
     REDUCED,
-    SHARE,
+    UNIT_INTERVAL,
     WEIGHT,
     Formula,
     Gene,
@@ -182,13 +182,13 @@ def _shares(settings: Mapping[str, Any]) -> list[float]:
 def _method(prune: Callable[[Inputs], _Pruning], elects: bool, rescale: str = "", **further: Parameter) -> Method:
     parameters = {"weight": WEIGHT, "normalize": Parameter(False), "lambda": Parameter(1.0)} | further
     if rescale:
-        parameters["density"] = Parameter(1.0, True, Gene(0.01, 0.5, 1.0, digits=3, whole=1.0), SHARE)
+        parameters["density"] = Parameter(1.0, True, Gene(0.01, 0.5, 1.0, digits=3, whole=1.0), UNIT_INTERVAL)
         parameters["rescale"] = Parameter(rescale, choices=("density", "l1", "none"))
     return Method(partial(_plan, prune, elects), parameters, base="required", has_gradient=True)
 
 
-_GAMMA = Parameter(0.01, True, Gene(0.0, 0.01, 0.2, unit=0.05, digits=3, whole=0.0), SHARE)
-_EPSILON = Parameter(0.15, True, Gene(0.0, 0.15, 0.5, unit=0.3, digits=3), SHARE)
+_GAMMA = Parameter(0.01, True, Gene(0.0, 0.01, 0.2, unit=0.05, digits=3, whole=0.0), UNIT_INTERVAL)
+_EPSILON = Parameter(0.15, True, Gene(0.0, 0.15, 0.5, unit=0.3, digits=3), UNIT_INTERVAL)
 METHODS = {
     "task_arithmetic": _method(_no_pruning, elects=False)._replace(shares=_shares),
     "ties": _method(_magnitude_prune, elects=True, rescale="none"),

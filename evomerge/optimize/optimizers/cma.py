@@ -7,7 +7,7 @@ import numpy as np
 
 from evomerge.optimize.optimizer import CandidateScore, Optimizer, OptimizerConfig
 
-_MOST_FOR_FULL_COVARIANCE = 64  # with more genes, a search ends long before their correlations could be learnt
+_MAX_FOR_FULL_COVARIANCE = 64  # with more genes, a search ends long before their correlations could be learnt
 
 
 class Cma(Optimizer):
@@ -25,7 +25,7 @@ class Cma(Optimizer):
         options = {
             "popsize": population,
             "CMA_cmean": pace,
-            "CMA_diagonal": dimensions > _MOST_FOR_FULL_COVARIANCE,
+            "CMA_diagonal": dimensions > _MAX_FOR_FULL_COVARIANCE,
             "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA,  # its alternative spends candidates on probes
             "CMA_mirrors": 0,
             "randn": lambda *shape: rng.standard_normal(shape),

@@ -18,8 +18,8 @@ from evomerge.optimize.sampling import SampleSchedule, first_sample_size
 from evomerge.optimize.state import StageState
 
 _CHECK_EVERY = 3  # generations, in a stage with no budget
-_LEAST_GAIN = 0.002
-_MOST_GENERATIONS = 300  # likewise
+_MIN_GAIN = 0.002
+_MAX_GENERATIONS = 300  # likewise
 _LEADERS, _FINALISTS = 4, 2
 _USUAL_POPULATION = 10
 
@@ -75,9 +75,9 @@ class _Evolution:
             if not stage.has_budget and generation % _CHECK_EVERY == _CHECK_EVERY - 1:
                 point = self._optimizer.best_solutions()[0]
                 (fitness,) = self._validate([point])
-                checks_without_gain = 0 if fitness > record + _LEAST_GAIN else checks_without_gain + 1
+                checks_without_gain = 0 if fitness > record + _MIN_GAIN else checks_without_gain + 1
                 record, checkpoint = max((record, checkpoint), (fitness, point), key=lambda pair: pair[0])
-                if checks_without_gain == self._patience or generation >= _MOST_GENERATIONS:
+                if checks_without_gain == self._patience or generation >= _MAX_GENERATIONS:
                     break
         return [self._subspace.genes(point) for point in self._best_points(checkpoint)]
 
@@ -128,7 +128,7 @@ class _Evolution:
     def _score(self, result: RaceResult, layers: int) -> CandidateScore:
         objective, evaluation = self._state.objective, result.evaluation
         fitness = objective.fitness(evaluation)
-        objectives = [*objective.merits(evaluation), *self._state.space.size_objectives(layers)]
+        objectives = [*objective.normalized_scores(evaluation), *self._state.space.size_objectives(layers)]
         rounds = result.rounds if math.isfinite(fitness) else 0
         return CandidateScore((rounds, fitness), objectives, objective.shortfall(evaluation))
 

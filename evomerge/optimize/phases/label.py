@@ -11,7 +11,7 @@ from evomerge.engine.requests import Completion
 from evomerge.fitness.baselines import Baseline, evaluate_baselines
 from evomerge.fitness.document import Document
 from evomerge.fitness.evaluator import Evaluator
-from evomerge.fitness.references import target_text, written_reference
+from evomerge.fitness.references import generated_reference, target_text
 from evomerge.fitness.results import DocumentBatch, TaskResult
 from evomerge.fitness.task import Task
 from evomerge.optimize.callbacks import Callback
@@ -21,7 +21,7 @@ from evomerge.optimize.state import StageState
 
 log = logging.getLogger(__name__)
 
-_MOST_ANSWERED, _PROBED, _LEAST_REFERENCES = 512, 16, 8
+_MAX_ANSWERED, _PROBED, _MIN_REFERENCES = 512, 16, 8
 
 
 class Label(Phase):
@@ -55,7 +55,7 @@ class Label(Phase):
         are_bare = task.settings.think_end is not None or _targets_skip_the_working(baselines)
         if not are_bare and _targets_are_answers(task, probed):
             return pool
-        asked = pool.take(slice(_MOST_ANSWERED))
+        asked = pool.take(slice(_MAX_ANSWERED))
         evaluations = evaluate_baselines(self.evaluator, self._baselines, [asked])
         good = _good_answers([each.of(task) for each in evaluations.values()])
         log.info(
@@ -64,8 +64,8 @@ class Label(Phase):
             len(good),
             len(asked.documents),
         )
-        pseudo_labels = {document: written_reference(document, *answer) for document, answer in good.items()}
-        return DocumentBatch(task, tuple(good), pseudo_labels=pseudo_labels) if len(good) >= _LEAST_REFERENCES else None
+        pseudo_labels = {document: generated_reference(document, *answer) for document, answer in good.items()}
+        return DocumentBatch(task, tuple(good), pseudo_labels=pseudo_labels) if len(good) >= _MIN_REFERENCES else None
 
 
 def _targets_are_answers(task: Task, documents: Sequence[Document]) -> bool:
@@ -89,13 +89,13 @@ def _targets_skip_the_working(baselines: Sequence[TaskResult]) -> bool:
 def _good_answers(results: Sequence[TaskResult]) -> dict[Document, Completion]:
     """Returns each document's best answer, where that is in the better half and beats the worst answer seen."""
     task, documents, *_ = results[0].batch
-    merit = task.sign * np.array([each.by_document for each in results])
-    if not np.isfinite(merit).any():
+    scores = task.sign * np.array([each.by_document for each in results])
+    if not np.isfinite(scores).any():
         return {}
-    worst = merit[np.isfinite(merit)].min()
-    merit = np.where(np.isfinite(merit), merit, worst)
-    best = merit.max(0)
-    texts = [results[source].written[index] for index, source in enumerate(merit.argmax(0))]
+    worst = scores[np.isfinite(scores)].min()
+    scores = np.where(np.isfinite(scores), scores, worst)
+    best = scores.max(0)
+    texts = [results[source].written[index] for index, source in enumerate(scores.argmax(0))]
     is_good = (best >= np.median(best)) & ((best > worst) | (worst >= 1))
     return {
         document: text

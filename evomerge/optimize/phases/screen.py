@@ -78,6 +78,8 @@ class Screen(Phase):
 def _specialists(state: StageState) -> Iterator[str]:
     """Yields the inputs that lead on some task. What they cost elsewhere is for the search to weigh."""
     for task in (pool.task for pool in state.search):
-        merits = {name: state.objective.merit(each.of(task)) for name, each in state.inputs.items()}
-        if max(merits.values()) > merits[state.best_input] + _CLEAR_LEAD:
-            yield max(merits, key=merits.__getitem__)
+        normalized_scores = {
+            name: state.objective.normalized_score(each.of(task)) for name, each in state.inputs.items()
+        }
+        if max(normalized_scores.values()) > normalized_scores[state.best_input] + _CLEAR_LEAD:
+            yield max(normalized_scores, key=normalized_scores.__getitem__)

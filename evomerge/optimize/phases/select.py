@@ -53,7 +53,7 @@ class Select(Phase):
         ]
         # Of equals, a merge comes first, and then a source as it was published.
         in_order = sorted(published + finalists, key=lambda finalist: isinstance(finalist.merge, Unchanged))
-        winner = max(in_order, key=lambda finalist: objective.standing(finalist.evaluation))
+        winner = max(in_order, key=lambda finalist: objective.rank_key(finalist.evaluation))
         fitness = objective.fitness(winner.evaluation)
         log.info(
             "Stage '%s' chose %s: fitness %.3f on its selection documents.", self.stage.name, winner.origin, fitness
@@ -90,8 +90,11 @@ def _searched_points(state: StageState) -> list[tuple[str, np.ndarray]]:
 
 def _pareto_front(state: StageState, finalists: Sequence[Finalist]) -> list[Finalist]:
     objective, space = state.objective, state.space
-    allowed = [finalist for finalist in finalists if objective.standing(finalist.evaluation)[0]]
-    points = {(*objective.merits(each.evaluation), *space.size_objectives(each.layers)): each for each in allowed[::-1]}
+    allowed = [finalist for finalist in finalists if objective.rank_key(finalist.evaluation)[0]]
+    points = {
+        (*objective.normalized_scores(each.evaluation), *space.size_objectives(each.layers)): each
+        for each in allowed[::-1]
+    }
     dominated = {
         point for point in points for other in points if other != point and all(np.greater_equal(other, point))
     }

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _DOCUMENTS_PER_STEP = 36
 _PASSES_PER_STEP = 4  # what a gradient costs, in forward passes
 _EPOCHS, _STEP_RANGE = 9, (30, 150)
-_MOST_TOKENS = 4096
+_MAX_TOKENS = 4096
 _FLOOR_CHECK_EVERY, _FLOOR_DOCUMENTS = 10, 128
 _FLOOR_MARGIN = 0.05  # scores on the documents being learnt from run high
 _FLOOR_FACTOR = 1.4
@@ -129,7 +129,7 @@ def _next_batch(sampler: EpochSampler, weights: Mapping[Task, float]) -> list[tu
         references, tokens = list[Reference](), 0
         for reference in filter(None, map(drawn.reference, drawn.documents)):
             tokens += len(reference.requests[0].tokens) + sum(request.scored for request in reference.requests[1:])
-            if references and tokens > _MOST_TOKENS / len(weights):
+            if references and tokens > _MAX_TOKENS / len(weights):
                 break
             references.append(reference)
         batch += [(each, weights[drawn.task] / sum(weights.values()) / len(references)) for each in references]

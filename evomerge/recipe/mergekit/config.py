@@ -14,8 +14,8 @@ from evomerge.merge.saved import MethodName
 
 log = logging.getLogger(__name__)
 
-MARK = "merge_method"  # the top-level key that identifies a mergekit config
-_MOST_MODELS, _MOST_SLICES = 256, 1024
+MERGEKIT_KEY = "merge_method"  # the top-level key that identifies a mergekit config
+_MAX_MODELS, _MAX_SLICES = 256, 1024
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -80,7 +80,7 @@ class SliceInput(ModelInput):
 class Slice(MergekitSettings):
     """Holds an entry of `slices`: the layer ranges that are merged into one block of layers."""
 
-    sources: list[SliceInput] = Field(min_length=1, max_length=_MOST_MODELS)
+    sources: list[SliceInput] = Field(min_length=1, max_length=_MAX_MODELS)
     base_model: ModelReference | None = None
     parameters: Parameters
 
@@ -88,8 +88,8 @@ class Slice(MergekitSettings):
 class Module(MergekitSettings):
     """Holds the `models` or `slices` of one module, and the parameters that they share."""
 
-    models: list[ModelInput] | None = Field(None, max_length=_MOST_MODELS)
-    slices: list[Slice] | None = Field(None, max_length=_MOST_SLICES)
+    models: list[ModelInput] | None = Field(None, max_length=_MAX_MODELS)
+    slices: list[Slice] | None = Field(None, max_length=_MAX_SLICES)
     parameters: Parameters
 
 

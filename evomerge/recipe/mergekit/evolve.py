@@ -12,7 +12,7 @@ from evomerge.recipe.mergekit.config import MergekitSettings, ModelReference, Vo
 from evomerge.recipe.mergekit.parameters import default_rescale
 from evomerge.recipe.recipe import BASE
 
-MARK = "genome"
+EVOLVE_KEY = "genome"
 _NORMALIZED = ("linear", "ties", "dare_ties")
 _LOWER_IS_BETTER = re.compile(r"perplexity|bits_per_byte|loss|brier|^(ter|wer|cer)\b")
 

@@ -16,8 +16,8 @@ from evomerge.merge.saved import Blend, Hop, LayerPath, SavedStage
 from evomerge.merge.sources import Sources, default_like
 from evomerge.recipe.mergekit.chat_templates import chat_template
 from evomerge.recipe.mergekit.config import MergekitConfig, Slice, SliceInput
-from evomerge.recipe.mergekit.parameters import WITHOUT_EFFECT, their_names
-from evomerge.recipe.mergekit.slices import AGAIN, Position, SliceTranslator
+from evomerge.recipe.mergekit.parameters import WITHOUT_EFFECT, mergekit_names
+from evomerge.recipe.mergekit.slices import REPEAT_SUFFIX, Position, SliceTranslator
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def translate(config: MergekitConfig) -> MergeGraph:
     stages = _steps(config, names, {location: aligned.aligned[name] for location, name in names.items()})
     if repeated := {name for stage in stages if isinstance(stage, Blend) for name in stage.inputs} - sources.keys():
         aligned = Sources(
-            sources | {name: sources[name.partition(AGAIN)[0]] for name in sorted(repeated)}, output, base
+            sources | {name: sources[name.partition(REPEAT_SUFFIX)[0]] for name in sorted(repeated)}, output, base
         )
     return MergeGraph.of(aligned, stages)
 
@@ -41,7 +41,7 @@ def translate(config: MergekitConfig) -> MergeGraph:
 def _output(config: MergekitConfig, names: dict[Location, str], sources: dict[str, Source]) -> Output:
     like = default_like(sources, prefers_chat=False)
     for name, source in sources.items():
-        ours, theirs = (each.vlm.carried if each.vlm else {} for each in (sources[like], source))
+        ours, theirs = (each.vlm.non_text_tensors if each.vlm else {} for each in (sources[like], source))
         if not all(key in ours and same_values(ours[key], tensor) for key, tensor in theirs.items()):
             raise InputError(f"'{like}' and '{name}' have different vision towers, and only language models are merged")
     keys: dict[str, Any] = {"like": like, "dtype": config.out_dtype or config.dtype}
@@ -79,7 +79,7 @@ def _steps(config: MergekitConfig, names: dict[Location, str], sources: dict[Loc
 
 def _mention_unused(config: MergekitConfig, slices: Sequence[Slice]) -> None:
     """Warns of the parameters that the merge method does not read where they are given."""
-    names, known = their_names(config.merge_method), METHODS[config.merge_method].parameters
+    names, known = mergekit_names(config.merge_method), METHODS[config.merge_method].parameters
     per_model = {name for piece in slices for source in piece.sources for name in source.parameters}
     shared = {name for piece in slices for name in piece.parameters} | {*config.parameters, *config.module.parameters}
     unused = (per_model - {names[ours] for ours in names if known[ours].per_input}) | (shared - set(names.values()))

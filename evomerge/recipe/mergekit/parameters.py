@@ -14,7 +14,7 @@ _REQUIRED = ("weight", "t")
 WITHOUT_EFFECT = ("int8_mask", "eps")
 
 
-def their_names(method: str) -> dict[str, str]:
+def mergekit_names(method: str) -> dict[str, str]:
     """Returns a mapping from evomerge's name of each of the method's parameters to mergekit's name for it."""
     names = {name: _MERGEKIT_NAMES.get((method, name), name) for name in METHODS[method].parameters}
     return {ours: theirs for ours, theirs in names.items() if (method, ours) != ("karcher", "weight")}
@@ -25,13 +25,15 @@ def default_rescale(method: str) -> str:
     return "none" if METHODS[method].parameters["rescale"].default == "none" else "l1"
 
 
-def value_of(method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor: str, position: float) -> Value | None:
+def resolve_parameter(
+    method: str, name: str, scopes: Iterable[Mapping[str, Any]], tensor: str, position: float
+) -> Value | None:
     """Returns a parameter's value for a tensor, from the innermost scope that gives one, or else its default.
 
     `position` is how far the tensor is through its slice, from 0 to 1. The result is None if the parameter is required
     and not given.
     """
-    theirs, default = their_names(method)[name], METHODS[method].parameters[name].default
+    theirs, default = mergekit_names(method)[name], METHODS[method].parameters[name].default
     with error_context(f"the parameter '{theirs}'", ValueError, TypeError, KeyError):
         found = (_evaluate(scope.get(theirs), tensor, position, isinstance(default, bool | str)) for scope in scopes)
         value = next((each for each in found if each is not None), None)

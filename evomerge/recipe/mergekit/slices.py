@@ -13,10 +13,10 @@ from evomerge.errors import InputError
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import Blend, Coefficient
 from evomerge.recipe.mergekit.config import MergekitConfig, Slice, SliceInput
-from evomerge.recipe.mergekit.parameters import their_names, value_of
+from evomerge.recipe.mergekit.parameters import mergekit_names, resolve_parameter
 
 _BASE_IS_THE_FIRST_INPUT = ("slerp", "nearswap", "arcee_fusion")
-AGAIN = " again"  # appended to a model's name for each further use of it in one slice
+REPEAT_SUFFIX = " again"  # appended to a model's name for each further use of it in one slice
 
 
 class Position(NamedTuple):
@@ -46,7 +46,7 @@ class SliceTranslator:
     def blend(self, name: str, names: Mapping[Location, str]) -> Blend:
         """Returns the slice as a `Blend` called `name`. `names` gives the source name of each model."""
         models = [member.model for member in self._members]
-        named = {names[m.model] + AGAIN * models[:n].count(m.model): m for n, m in enumerate(self._members)}
+        named = {names[m.model] + REPEAT_SUFFIX * models[:n].count(m.model): m for n, m in enumerate(self._members)}
         is_whole = all(member.length == self._sources[member.model].depth for member in self._members)
         try:
             return Blend(
@@ -85,7 +85,7 @@ class SliceTranslator:
     def _parameters(self, member: SliceInput | None) -> dict[str, Coefficient]:
         """Returns the per-model parameters of `member`, or the shared parameters if it is None."""
         known = METHODS[self._method].parameters
-        names = (name for name in their_names(self._method) if known[name].per_input == (member is not None))
+        names = (name for name in mergekit_names(self._method) if known[name].per_input == (member is not None))
         return {name: self._coefficient(name, member) for name in names}
 
     def _coefficient(self, parameter: str, member: SliceInput | None) -> Coefficient:
@@ -105,7 +105,7 @@ class SliceTranslator:
                 progress = slot / (self._length - 1) if self._length > 1 else 1.0
             else:
                 continue
-            value = value_of(self._method, parameter, scopes, tensor, progress)
+            value = resolve_parameter(self._method, parameter, scopes, tensor, progress)
             if value is None and is_used:
                 whose = f" of {member.model}" if member else ""
                 raise InputError(f"the parameter '{parameter}' is missing for {tensor}{whose}")

@@ -35,8 +35,8 @@ def is_japanese(text):
 
 
 def grade_maths(document, responses):
-    is_right = last_number(responses[0]) is not None and last_number(responses[0]) == last_number(document["answer"])
-    return {"right_in_japanese": float(is_right and is_japanese(responses[0])), "right": float(is_right)}
+    is_correct = last_number(responses[0]) is not None and last_number(responses[0]) == last_number(document["answer"])
+    return {"right_in_japanese": float(is_correct and is_japanese(responses[0])), "right": float(is_correct)}
 
 
 class _ByCharacter:
