@@ -43,9 +43,9 @@ def screened(tmp_path, monkeypatch):
         inputs = {"a": evaluation_of(formula(1, 0)), "b": evaluation_of(formula(0, 1))}
         space = ParameterSpace.of(STAGE, graph, ["a", "b"], "a", seed=0)
         before = StageState(
-            graph=graph, search=[BATCH], selection=[BATCH], baselines=inputs, inputs=inputs, best_input="a",
-            objective=Objective([TASK], {}), rng=None, budget=None, supports_gradients=True, space=space,
-            start=space.start,
+            graph=graph, search_documents=[BATCH], selection_documents=[BATCH], baselines=inputs, inputs=inputs,
+            best_input="a", objective=Objective([TASK], {}), rng=None, budget=None, supports_gradients=True,
+            space=space, start=space.start,
         )  # fmt: skip
         return before, Screen(STAGE, None, Callback(), "cpu")(before)
 

@@ -40,7 +40,10 @@ def search(
     progress: Callback,
     on_generation: Callable[[Generation], object] | None,
 ) -> Run:
-    """Runs or resumes the recipe's search in `out`. If it has already finished there, returns the saved result."""
+    """Runs or resumes the recipe's search in `out`. If it has already finished there, returns the saved result.
+
+    To resume, the search runs again from its seed, and `ResultCache` supplies what was computed before.
+    """
     began, recipe, folder = time.monotonic(), validation.validated(), RunFolder(out)
     check_options(options)
     folder.check()

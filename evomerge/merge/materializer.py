@@ -60,9 +60,9 @@ class Materializer:
 
     def blend_into(self, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> None:
         """Computes each merged tensor into the output tensor that it is paired with."""
-        self.run(self._blend, jobs)
+        self.run_kernel(self._blend, jobs)
 
-    def run(self, kernel: kernels.Kernel, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> list[list[Tensor]]:
+    def run_kernel(self, kernel: kernels.Kernel, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> list[list[Tensor]]:
         """Runs the kernel for each job, and returns each job's results by chunk.
 
         A job is a merged tensor and the kernel's first tensor: the output, or a gradient. The coefficients of all jobs

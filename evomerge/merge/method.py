@@ -1,6 +1,6 @@
 """Defines what a merge method is, and the arithmetic that the methods share.
 
-A method first measures statistics that do not depend on the searched parameters, then makes one elementwise pass.
+A method first measures statistics of its inputs, which a search caches, and then makes one elementwise pass.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 Value = bool | float | str
 ROWS = 5  # the number of rows in `Operands.numbers`
-WEIGHTS, REDUCED = 0, ROWS - 1  # the row that a warm start differentiates, and the one that a `Reduction` fills
+WEIGHTS, REDUCED = 0, ROWS - 1  # the row that a warm start differentiates, and the one of rescaling factors
 
 
 class Gene(NamedTuple):
@@ -143,5 +143,5 @@ def majority_sign_mask(vectors: list[Tensor]) -> list[Tensor]:
 
     A sum of zero counts as positive.
     """
-    against = 2 * is_below(add_up(vectors), 0) - 1
-    return [is_below(vector * against, 0) for vector in vectors]
+    opposite_sign = 2 * is_below(add_up(vectors), 0) - 1  # of the elected one, so that agreeing gives a product below 0
+    return [is_below(vector * opposite_sign, 0) for vector in vectors]

@@ -1,6 +1,6 @@
 """Computes the statistics that merge methods need of their inputs, such as pruning thresholds and inner products.
 
-They do not depend on the searched parameters, so `Inputs.measure` can cache them.
+`Inputs.measure` caches what no searched parameter changes. A threshold is looked up from that for each density.
 """
 
 from collections.abc import Callable, Iterator

@@ -41,8 +41,8 @@ class StageState:
     """Holds all that is known of a stage so far. A phase returns a copy with its own findings filled in."""
 
     graph: MergeGraph  # the sources, and the winners of earlier stages
-    search: Sequence[DocumentBatch]  # each task's search documents
-    selection: Sequence[DocumentBatch]
+    search_documents: Sequence[DocumentBatch]  # each task's search documents
+    selection_documents: Sequence[DocumentBatch]
     baselines: Mapping[str, Evaluation]  # the sources as published, on the selection documents
     inputs: Mapping[str, Evaluation]  # the stage's inputs that give no NaN, likewise
     best_input: str
@@ -53,9 +53,9 @@ class StageState:
     space: Space
     start: np.ndarray  # the genes that the search starts from
     labelled: Sequence[DocumentBatch] = ()  # the search documents that have reference answers
-    warm: np.ndarray | None = None  # the genes after a warm start that helped
+    warm_genes: np.ndarray | None = None  # the genes after a warm start that helped
     finds: tuple[tuple[str, np.ndarray], ...] = ()  # genes worth a place in the final, the most promising first
-    candidates: int = 0  # that evolution scored
+    num_candidates: int = 0  # that evolution scored
     outcome: StageOutcome | None = None
 
     def model(self, genes: np.ndarray) -> LazyModel:
@@ -70,4 +70,4 @@ class StageState:
             for pool in self.labelled
             if rank_by != "metric" and not pool.task.is_likelihood_metric and pool.task not in self.objective.floors
         }
-        return [by_likelihood.get(pool.task, pool) for pool in self.search]
+        return [by_likelihood.get(pool.task, pool) for pool in self.search_documents]

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
-_MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"
+_MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"  # the second is the store of `ResultCache`
 _RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml")
 _SECONDS_BETWEEN_BESTS = 5
 
@@ -143,7 +143,7 @@ class RunFolder:
     def save_best(self, merge: Callable[[], SavedMerge]) -> None:
         """Saves the best merge so far, at most every few seconds.
 
-        Nothing is saved while a resumed run replays its history, because the merge on disk is then more recent.
+        Nothing is saved while a resumed run repeats cached work, because the merge on disk is then more recent.
         """
         is_due = time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS
         if is_due and not any(history.is_replaying() for history in self._histories.values()):

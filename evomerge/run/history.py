@@ -8,7 +8,7 @@ from typing import Any
 
 
 class History:
-    """Appends to a JSON Lines file that a resumed search replays from its start.
+    """Appends to a JSON Lines file whose lines a resumed search produces again. Nothing is resumed from it.
 
     Lines that match those of the earlier run stay in place, so that replaying loses none of them.
     """

@@ -62,7 +62,7 @@ class GradientRunner:
 
     def __init__(self, weights: OnDemandWeights, compiled: bool) -> None:
         self._weights = weights
-        self._reduce = kernels.Kernel(kernels.weight_gradient, compiled)
+        self._weight_gradient = kernels.Kernel(kernels.weight_gradient, compiled)
 
     def __call__(
         self, model: LazyModel, requests: Sequence[LoglikelihoodRequest], objective: GradientObjective, spare_bytes: int
@@ -90,9 +90,12 @@ class GradientRunner:
             with _deterministic():
                 grads = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], grad, allow_unused=True)
             by_role = leaves.by_role(grads[len(inputs) :])
+            # A merge weight's gradient is the tensor's gradient dotted with what that input adds to the tensor.
             with torch.no_grad():
                 jobs = [(leaves.merged[role], tensor_grad.contiguous()) for role, tensor_grad in by_role.items()]
-                for role, parts in zip(by_role, self._weights.weight_cache.run(self._reduce, jobs), strict=True):
+                for role, parts in zip(
+                    by_role, self._weights.weight_cache.run_kernel(self._weight_gradient, jobs), strict=True
+                ):
                     key = TensorKey(leaves.depth, role)
                     found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
             return grads[: len(inputs)]

@@ -21,11 +21,11 @@ class KVCache:
         self._ref_counts[:1] = 1
 
     @property
-    def free(self) -> int:
+    def num_free_rows(self) -> int:
         """Returns the number of rows that no sequence uses."""
         return len(self._ref_counts) - int(np.count_nonzero(self._ref_counts))
 
-    def unused_rows(self, count: int) -> np.ndarray:
+    def free_rows(self, count: int) -> np.ndarray:
         """Returns up to `count` free rows, without reserving them."""
         return np.flatnonzero(self._ref_counts == 0)[:count]
 
@@ -37,15 +37,15 @@ class KVCache:
         """Removes a reference from each of the rows. A row with no references is free."""
         self._ref_counts[rows] -= 1
 
-    def prefill_hook(self, known: np.ndarray, new: np.ndarray) -> "_Filling":
+    def prefill_hook(self, known: np.ndarray, new: np.ndarray) -> "_PrefillHook":
         """Returns the `around_layer` hook that connects `prefill` to this KV cache.
 
         The hook loads the `known` rows as the tree's first nodes, and stores the other nodes in the `new` rows.
         """
-        return _Filling(self.memory, upload(known, self.memory.device), upload(new, self.memory.device))
+        return _PrefillHook(self.memory, upload(known, self.memory.device), upload(new, self.memory.device))
 
 
-class _Filling:
+class _PrefillHook:
     def __init__(self, memory: Tensor, known: Tensor, new: Tensor) -> None:
         self._memory, self._known, self._new = memory, known, new
 

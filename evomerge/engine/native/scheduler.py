@@ -99,7 +99,7 @@ class Scheduler:
             least = 1
 
     def _next_prefill_batch(self) -> list[_Sequence]:
-        room = self._cache.free - sum(sequence.headroom for sequence in self._running)
+        room = self._cache.num_free_rows - sum(sequence.headroom for sequence in self._running)
         batch: list[_Sequence] = []
         before, tokens = None, 0
         for sequence in self._waiting:
@@ -123,7 +123,7 @@ class Scheduler:
     def _prefill(self, batch: list[_Sequence]) -> None:
         known = self._cached_prefix_rows(batch[0].cached)
         tree = PrefixTree([sequence.cached for sequence in batch], known=len(known))
-        new = self._cache.unused_rows(tree.size - len(known))
+        new = self._cache.free_rows(tree.size - len(known))
         rows = np.concatenate([known, new])
         slots = sorted(set(range(self._decode_runner.slots)) - {sequence.slot for sequence in self._running})
         for sequence, path, slot in zip(batch, tree.paths, slots, strict=False):
@@ -142,10 +142,10 @@ class Scheduler:
     def _decode(self) -> None:
         done = max(len(sequence.output) for sequence in self._running)
         steps = min(_LONGEST_BURST[self._plan.device.type], 2 + done // 4, *(s.remaining for s in self._running))
-        while self._cache.free < steps * len(self._running):
-            self._waiting.appendleft(self._evict(self._running[-1]))
+        while self._cache.num_free_rows < steps * len(self._running):
+            self._preempt(self._running[-1])
         batch = list(self._running)
-        rows = self._cache.unused_rows(steps * len(batch)).reshape(len(batch), steps)
+        rows = self._cache.free_rows(steps * len(batch)).reshape(len(batch), steps)
         self._cache.hold(rows)
         slots, positions = np.array([(sequence.slot, len(sequence.rows)) for sequence in batch]).T.copy()
         tokens, finite = self._decode_runner.decode(slots, positions, rows)
@@ -154,9 +154,14 @@ class Scheduler:
             sequence.output += new_tokens
             length = self._stop_checker.finished_length(sequence.request, sequence.output, len(sequence.output) - steps)
             if length is not None or not is_finite:
-                self._evict(sequence).output = sequence.output[:length]
+                sequence.output = sequence.output[:length]
+                self._free(sequence)
 
-    def _evict(self, sequence: _Sequence) -> _Sequence:
+    def _preempt(self, sequence: _Sequence) -> None:
+        """Frees a sequence's rows, and queues it to be prefilled again."""
+        self._free(sequence)
+        self._waiting.appendleft(sequence)
+
+    def _free(self, sequence: _Sequence) -> None:
         self._running.remove(sequence)
         self._cache.release(sequence.rows)
-        return sequence

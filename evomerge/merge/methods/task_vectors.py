@@ -56,7 +56,7 @@ def _no_pruning(x: Inputs) -> _Pruning:
 
 
 def _magnitude_prune(x: Inputs) -> _Pruning:
-    """Keeps the fraction `density` of entries with the largest magnitude, for TIES.
+    """Returns the thresholds that keep the fraction `density` of entries with the largest magnitude, for TIES.
 
     See Yadav et al., 2023, "TIES-Merging: Resolving Interference When Merging Models".
     """
@@ -137,14 +137,14 @@ def _plan(prune: Callable[[Inputs], _Pruning], elects: bool, x: Inputs) -> Kerne
     pruning, settings, rescale = prune(x), x.settings, x.settings.get("rescale", "none")
     options = pruning.mask, rescale != "none", elects, settings["normalize"], settings["lambda"] != 1
     numbers = [settings["weight"], pruning.thresholds, pruning.second_thresholds, [settings["lambda"]] * x.count]
-    if rescale == "density":
+    if rescale == "density":  # the row REDUCED is then known beforehand; for "l1", the reduction fills it
         numbers.append([1 / (density or 1) for density in settings["density"]])
     reduction = Reduction(Formula(_l1_norms, (pruning.mask,)), _l1_rescale) if rescale == "l1" else None
     return KernelPlan(Formula(_combine, options), numbers, pruning.maps, reduction)
 
 
 def _combine(
-    x: Operands, mask: MaskFunction | None, rescales: bool, elects: bool, normalize: bool, scales: bool
+    x: Operands, mask: MaskFunction | None, rescales: bool, elects: bool, normalize: bool, has_lambda: bool
 ) -> Tensor:
     vectors = x.task_vectors()
     if mask is not None:
@@ -152,7 +152,7 @@ def _combine(
     if rescales:
         vectors = [vector * x.numbers[REDUCED, i] for i, vector in enumerate(vectors)]
     total = _elected_sum(vectors, x.weights, normalize) if elects else weighted_sum(vectors, x.weights, normalize)
-    return x.base + (total * x.numbers[_LAMBDA, 0] if scales else total)
+    return x.base + (total * x.numbers[_LAMBDA, 0] if has_lambda else total)
 
 
 def _elected_sum(vectors: list[Tensor], weights: Tensor, normalize: bool) -> Tensor:

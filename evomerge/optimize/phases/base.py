@@ -23,7 +23,11 @@ class Work(NamedTuple):
 
 
 class Phase:
-    """Takes a stage from one state to the next. To add a phase, subclass this and list it in `pipeline.PHASES`."""
+    """Takes a stage from one state to the next. To add a phase, subclass this and list it in `pipeline.PHASES`.
+
+    A search is resumed by running it again on cached results. A phase must therefore draw random numbers only from
+    `state.rng`, read the time only from `state.budget`, and score models only through the evaluator.
+    """
 
     def __init__(self, stage: Stage, evaluator: Evaluator, callback: Callback, device: str) -> None:
         self.stage, self.evaluator, self.callback, self.device = stage, evaluator, callback, device

@@ -33,7 +33,7 @@ class Evolve(Phase):
             f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", state.budget.left
         )
         finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
-        return replace(state, finds=finds, candidates=evolution.candidates)
+        return replace(state, finds=finds, num_candidates=evolution.candidates)
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
         stage = self.stage
@@ -48,9 +48,9 @@ class _Evolution:
     def __init__(self, phase: Evolve, state: StageState) -> None:
         self._phase, self._stage, self._callback, self._state = phase, phase.stage, phase.callback, state
         stage, space, kind = phase.stage, state.space, OPTIMIZERS[phase.stage.optimizer]
-        self._subspace = subspace = space.subspace(state.start, state.warm, can_take_gradient_steps(stage, state))
+        self._subspace = subspace = space.subspace(state.start, state.warm_genes, can_take_gradient_steps(stage, state))
         # What a warm start has left to gain lies in the difference between the likelihood and the metric.
-        only_refines = state.warm is not None and not space.has_discrete_genes
+        only_refines = state.warm_genes is not None and not space.has_discrete_genes
         self._patience = 1 if only_refines else 3
 
         def initial_points() -> list[np.ndarray]:

@@ -38,7 +38,7 @@ class Label(Phase):
 
     def __call__(self, state: StageState) -> StageState:
         labelled = []
-        for pool in state.search:
+        for pool in state.search_documents:
             if batch := self._labelled(pool, [each.of(pool.task) for each in state.baselines.values()]):
                 labelled.append(batch._replace(by="likelihood"))
             else:

@@ -77,7 +77,7 @@ class Screen(Phase):
 
 def _specialists(state: StageState) -> Iterator[str]:
     """Yields the inputs that lead on some task. What they cost elsewhere is for the search to weigh."""
-    for task in (pool.task for pool in state.search):
+    for task in (pool.task for pool in state.search_documents):
         normalized_scores = {
             name: state.objective.normalized_score(each.of(task)) for name, each in state.inputs.items()
         }

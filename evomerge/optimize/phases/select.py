@@ -43,7 +43,7 @@ class Select(Phase):
         entrants, graph, objective = list(self._entrants(state)), state.graph, state.objective
         self.callback.on_phase_begin(f"{self.stage.name}: scoring the finalists")
         models = [graph.as_written(merge) for _, merge in entrants]
-        scored = zip(entrants, self.evaluator.evaluate(models, state.selection), models, strict=True)
+        scored = zip(entrants, self.evaluator.evaluate(models, state.selection_documents), models, strict=True)
         finalists = [Finalist(*entrant, evaluation, len(model.layers)) for entrant, evaluation, model in scored]
         published = [
             Finalist(
@@ -59,7 +59,9 @@ class Select(Phase):
             "Stage '%s' chose %s: fitness %.3f on its selection documents.", self.stage.name, winner.origin, fitness
         )
         front = _pareto_front(state, finalists) if OPTIMIZERS[self.stage.optimizer].keeps_a_front else []
-        return replace(state, outcome=StageOutcome(winner, finalists + published, front, state.candidates, objective))
+        return replace(
+            state, outcome=StageOutcome(winner, finalists + published, front, state.num_candidates, objective)
+        )
 
     def _entrants(self, state: StageState) -> Iterator[tuple[str, SavedStage]]:
         space, base = state.space, state.graph.sources.base
@@ -79,7 +81,10 @@ class Select(Phase):
 
 
 def _searched_points(state: StageState) -> list[tuple[str, np.ndarray]]:
-    points = [*state.finds, ("the start", state.start) if state.warm is None else ("the warm start", state.warm)]
+    points = [
+        *state.finds,
+        ("the start", state.start) if state.warm_genes is None else ("the warm start", state.warm_genes),
+    ]
     if state.objective.floors and (safe := state.space.single_model_genes().get(state.best_input)) is not None:
         # A floor that held on the search documents may not on others; these give up gain for safety by degrees.
         bold = points[0][1]

@@ -35,7 +35,7 @@ def can_take_gradient_steps(stage: Stage, state: StageState) -> bool:
 
 
 class WarmStart(Phase):
-    """Takes gradient steps from the start, and sets the state's `warm` unless the real metric fell."""
+    """Takes gradient steps from the start, and sets the state's `warm_genes` unless the real metric fell."""
 
     title = "warm start"
 
@@ -43,7 +43,7 @@ class WarmStart(Phase):
         return can_take_gradient_steps(self.stage, state)
 
     def __call__(self, state: StageState) -> StageState:
-        return replace(state, warm=self._improved(state, state.start))
+        return replace(state, warm_genes=self._train_and_validate(state, state.start))
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
         return Work(ranked=self._count_steps(search) * _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
@@ -55,11 +55,11 @@ class WarmStart(Phase):
         steps = np.clip(_EPOCHS * documents / _DOCUMENTS_PER_STEP, *_STEP_RANGE)
         return round(steps * SPACES[self.stage.space].share_of_gradient_steps) if self.stage.warm_start else 0
 
-    def _improved(self, state: StageState, start: np.ndarray) -> np.ndarray | None:
+    def _train_and_validate(self, state: StageState, start: np.ndarray) -> np.ndarray | None:
         steps, budget = self._count_steps(state.labelled), state.budget.part(1 / 2)
         self.callback.on_phase_begin(f"{self.stage.name}: {self.title}", steps, "steps", budget.left)
         genes = self._ascend(state, start, steps, budget)
-        probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search]
+        probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search_documents]
         before, after = map(state.objective.fitness, self.evaluate(state, [start, genes], probe))
         outcome = ", so they are dropped" if after < before else ""
         log.info("Gradient steps took the fitness from %.3f to %.3f on search documents%s.", before, after, outcome)
@@ -68,10 +68,12 @@ class WarmStart(Phase):
     def _ascend(self, state: StageState, start: np.ndarray, steps: int, budget: TimeBudget) -> np.ndarray:
         space, sampler = state.space, EpochSampler(state.labelled, state.rng)
         # Adam's steps have about the same size for every gene, so it moves genes measured in their learning rates.
-        moved, rates = torch.zeros(len(start), dtype=torch.float64), space.learning_rates
-        adam = torch.optim.Adam([moved], betas=(0.8, 0.95), maximize=True)
-        weights = {pool.task: pool.task.settings.weight for pool in state.labelled}
-        floor_weights = {task: max(weights.values()) or 1.0 for task in state.objective.floors if task in weights}
+        offsets, rates = torch.zeros(len(start), dtype=torch.float64), space.learning_rates
+        adam = torch.optim.Adam([offsets], betas=(0.8, 0.95), maximize=True)
+        task_weights = {pool.task: pool.task.settings.weight for pool in state.labelled}
+        floor_weights = {
+            task: max(task_weights.values()) or 1.0 for task in state.objective.floors if task in task_weights
+        }
         genes, recent = start, list[float]()
         for step in range(steps):
             if (progress := max(step / steps, budget.share_used)) >= 1:
@@ -79,13 +81,17 @@ class WarmStart(Phase):
             began = budget.elapsed
             if floor_weights and step % _FLOOR_CHECK_EVERY == _FLOOR_CHECK_EVERY - 1:
                 floor_weights = self._adjusted(floor_weights, state, genes)
-            if batch := _next_batch(sampler, {task: weights[task] + floor_weights.get(task, 0) for task in weights}):
+            if batch := _next_batch(
+                sampler, {task: task_weights[task] + floor_weights.get(task, 0) for task in task_weights}
+            ):
                 gradient = self.evaluator.gradient(state.model(genes), batch, steps)
                 if np.isfinite(grads := space.gene_gradient(genes, gradient)).all():
-                    moved.grad, adam.param_groups[0]["lr"] = torch.from_numpy(grads), 1 - progress
+                    offsets.grad = torch.from_numpy(grads)
+                    adam.param_groups[0]["lr"] = 1 - progress
                     adam.step()
-                    genes = space.clip(start + rates * moved.numpy())
-                    moved.copy_(torch.from_numpy((genes - start) / np.where(rates, rates, 1)))
+                    genes = space.clip(start + rates * offsets.numpy())
+                    # Adam goes on from the clipped genes.
+                    offsets.copy_(torch.from_numpy((genes - start) / np.where(rates, rates, 1)))
                     recent = [*recent[-9:], gradient.value]
                     line = {"stage": self.stage.name, "step": step, "likelihood": gradient.value}
                     self.callback.on_gradient_step(line | {"elapsed": round(budget.elapsed, 2)})
@@ -96,7 +102,7 @@ class WarmStart(Phase):
         return genes
 
     def _adjusted(self, floor_weights: Mapping[Task, float], state: StageState, genes: np.ndarray) -> dict[Task, float]:
-        """A task with a floor counts more while it is near that floor, and less while it is clear of it."""
+        """Returns weights by which a task counts more while it is near its floor (`at_least`), and less otherwise."""
         pools = [pool for pool in state.labelled if pool.task in floor_weights]
         batches = [DocumentBatch(pool.task, pool.documents[:_FLOOR_DOCUMENTS]) for pool in pools]
         (evaluation,) = self.evaluate(state, [genes], batches)
@@ -108,7 +114,7 @@ class WarmStart(Phase):
 
 
 class LearnScales(WarmStart):
-    """Takes gradient steps from evolution's best path, and puts the result first among the state's `finds`."""
+    """Takes gradient steps on the layer scales of evolution's best path, and puts the result first in `finds`."""
 
     title = "scales for the new path"
 
@@ -117,20 +123,22 @@ class LearnScales(WarmStart):
 
     def __call__(self, state: StageState) -> StageState:
         origin, genes = state.finds[0]
-        if (learnt := self._improved(state, genes)) is None:
+        if (learnt := self._train_and_validate(state, genes)) is None:
             return state
         return replace(state, finds=((f"{origin}, with scales learnt", learnt), *state.finds))
 
 
-def _next_batch(sampler: EpochSampler, weights: Mapping[Task, float]) -> list[tuple[Reference, float]]:
+def _next_batch(sampler: EpochSampler, task_weights: Mapping[Task, float]) -> list[tuple[Reference, float]]:
     """Returns references with their shares of the objective: as many as fit, and at least one for each task."""
     batch = []
-    for drawn in sampler.next_batches(max(2, _DOCUMENTS_PER_STEP // len(weights))):
+    for drawn in sampler.next_batches(max(2, _DOCUMENTS_PER_STEP // len(task_weights))):
         references, tokens = list[Reference](), 0
         for reference in filter(None, map(drawn.reference, drawn.documents)):
             tokens += len(reference.requests[0].tokens) + sum(request.scored for request in reference.requests[1:])
-            if references and tokens > _MAX_TOKENS / len(weights):
+            if references and tokens > _MAX_TOKENS / len(task_weights):
                 break
             references.append(reference)
-        batch += [(each, weights[drawn.task] / sum(weights.values()) / len(references)) for each in references]
+        batch += [
+            (each, task_weights[drawn.task] / sum(task_weights.values()) / len(references)) for each in references
+        ]
     return batch
