@@ -8,6 +8,7 @@ from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
 from evomerge.engine.engine import Engine
 from evomerge.engine.memory_plan import Workload, plan_memory
+from evomerge.engine.native.backend import NativeBackend
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.merge.devices import choose_device
 from evomerge.merge.export import export
@@ -38,6 +39,10 @@ def engine_of(sources, compiled=False, **changes):
     """On the GPU, real or simulated, if there is one."""
     plan = replace(plan_memory(sources, choose_device(None), None, Workload([96] * 64)), **changes)
     return Engine(sources, sources.template.tokenizer(), plan, compiled)
+
+
+def is_native(engine):
+    return isinstance(engine.backends[0], NativeBackend)
 
 
 def take_fallbacks():

@@ -35,7 +35,7 @@ def views(device):
     return {"tree": (chunk.metadata, len(chunk.tokens), tree.padded_size), "decoding": (decoding, 3, tree.padded_size)}
 
 
-def plain_attention(metadata, query, key, value, scale, window, softcap):
+def plain_attention(metadata, query, key, value, scale, window, softcap, sinks):
     """One query at a time, in float64."""
     query, key, value = (tensor.cpu().double() for tensor in (query, key, value))
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
@@ -49,7 +49,8 @@ def plain_attention(metadata, query, key, value, scale, window, softcap):
         seen = seen[-window:]
         scores = torch.einsum("hw,khw->hk", own, key[seen]) * scale
         scores = softcap * (scores / softcap).tanh() if softcap else scores
-        outputs.append(torch.einsum("hk,khw->hw", scores.softmax(-1), value[seen]))
+        total = scores.exp().sum(-1) + (0 if sinks is None else sinks.cpu().double().exp())
+        outputs.append(torch.einsum("hk,khw->hw", scores.exp() / total[:, None], value[seen]))
     return torch.stack(outputs)
 
 
@@ -78,7 +79,11 @@ def test_the_kernel_and_the_gathered_attention_match_the_formula(kind, tiles, dt
         torch.randn(count, heads, width, generator=generator).to(device, dtype)
         for count, heads in ((tokens, 4), (rows, 2), (rows, 2))
     )
-    arguments = metadata, query, key, value, 0.3, window, softcap
+    sinks = None
+    if window:  # these cases also have sinks, and rows that are wider than their keys
+        sinks = torch.tensor([-1.0, 3.0, 0.5, 5.0]).to(device, dtype)
+        key, value = (torch.cat([each, each + 1], 1)[:, :2] for each in (key, value))
+    arguments = metadata, query, key, value, 0.3, window, softcap, sinks
     for found in (attention_kernel.attend_triton(tiles, *arguments), attend_gathered(*arguments)):
         torch.testing.assert_close(found.cpu().double(), plain_attention(*arguments), rtol=0, atol=TOLERANCES[dtype])
 
@@ -101,6 +106,14 @@ def test_the_kernel_builds_within_each_cards_shared_memory(simulate, capability,
 def test_the_widest_heads_fit_in_float32_too(simulate, capability):
     simulate(capability=capability, compiles_triton=True)
     assert chosen_attention(torch.float32, 256, is_tree=True) is not attend_gathered
+
+
+@pytest.mark.parametrize("is_tree", [True, False])
+@pytest.mark.parametrize(("width", "has_sinks"), [(64, True), (512, False)], ids=["gpt-oss", "Gemma 4"])
+def test_the_kernel_builds_for_sinks_and_for_global_heads(simulate, width, has_sinks, is_tree):
+    simulate(capability=89, compiles_triton=True)
+    chosen = attention._gpu_attention(choose_device(None), torch.bfloat16, (8, 2, width), is_tree, 0, 0.0, has_sinks)
+    assert chosen is not attend_gathered
 
 
 def test_a_kernel_too_large_for_an_rtx_4090_is_caught(simulate, monkeypatch, caplog):

@@ -8,7 +8,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import blend_of, engine_of, resolve, run_model, sources_of, take_fallbacks, write
+from parts import blend_of, engine_of, is_native, resolve, run_model, sources_of, take_fallbacks, write
 
 from evomerge.engine.native import scheduler, scoring
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
@@ -79,7 +79,7 @@ def test_family_answers_as_stock(tmp_path, family):
     model = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "a"))
     sources = sources_of(tmp_path, "a")
     engine = engine_of(sources, chunk_tokens=128, pass_tokens=200, logit_rows=24)
-    assert engine.supports_gradients == (family != "bloom")
+    assert is_native(engine) == (family != "bloom")
     asked = mixed_requests()
     assert_answers_as_stock(run_model(engine, sources.models["a"], asked), model, asked)
     assert set(take_fallbacks()) <= ({WITHOUT_GRAPHS} if family in ("mixtral", "qwen3_moe") else set())
@@ -95,7 +95,7 @@ def test_attention_over_more_than_256_keys_is_that_of_transformers(tmp_path, win
     asked = [LoglikelihoodRequest(tokens, 30) for tokens in sequences]
     asked += [GenerateRequest(tokens, 12, (), GREEDY) for tokens in sequences]
     engine = engine_of(sources, chunk_tokens=128, kv_cache=1 << 20)
-    assert engine.supports_gradients
+    assert is_native(engine)
     assert_answers_as_stock(run_model(engine, sources.models["a"], asked), model, asked)
 
 
@@ -111,7 +111,7 @@ def test_a_wrong_attention_function_is_caught_at_start_up(planted, monkeypatch):
     monkeypatch.setattr("evomerge.engine.native.attention._attend", lambda query, *_: query)
     sources, asked = sources_of(planted, "a"), mixed_requests(4)
     engine = engine_of(sources)
-    assert not engine.supports_gradients
+    assert not is_native(engine)
     assert_answers_as_stock(run_model(engine, sources.models["a"], asked), tiny.load(planted / "a"), asked)
 
 
@@ -231,11 +231,16 @@ def test_nan_is_reported_and_does_not_reach_the_next_candidate(planted):
 
 
 @pytest.mark.parametrize(
-    "plan", [{}, {"live": 0, "kv_cache": 0, "resident": 0, "logit_rows": 16}], ids=["resident", "streamed"]
+    "plan",
+    [{}, {"live": 0, "kv_cache": 0, "resident": 0, "logit_rows": 16}, "transformers backend"],
+    ids=["resident", "streamed", "transformers"],
 )
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.usefixtures("each_device")
-def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, family, plan):
+def test_gradients_are_those_of_autograd_through_the_stock_model(tmp_path, monkeypatch, family, plan):
+    if plan == "transformers backend":
+        monkeypatch.setattr("evomerge.engine.engine.start_native_backend", lambda *_: None)
+        plan = {"chunk_tokens": 256}
     base = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "base"))
     tuned = [
         tiny.load(tiny.save(tiny.perturbed(base, 0.05, seed), tmp_path / name)) for seed, name in enumerate("ab", 1)

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from accelerate import init_empty_weights
-from parts import blend_of, engine_of, resolve, run_model, sources_of
+from parts import blend_of, engine_of, is_native, resolve, run_model, sources_of
 from test_engine import assert_answers_as_stock, mixed_requests, requests
 from transformers import AutoModelForCausalLM, MistralConfig
 
@@ -175,6 +175,6 @@ def test_a_start_up_check_that_does_not_fit_the_card_runs_on_the_cpu(planted, si
     sources = sources_of(planted, "a")
     gpu = simulate()
     plan = plan_memory(sources, choose_device(None), None, Workload([96]))
-    assert Engine(sources, tiny.make_tokenizer(), replace(plan, total=1000)).supports_gradients and gpu.peak < 1000
+    assert is_native(Engine(sources, tiny.make_tokenizer(), replace(plan, total=1000))) and gpu.peak < 1000
     gpu.limit = 1000  # as if another process had taken the memory since the plan was made
-    assert Engine(sources, tiny.make_tokenizer(), plan).supports_gradients and gpu.counts["out_of_memory"]
+    assert is_native(Engine(sources, tiny.make_tokenizer(), plan)) and gpu.counts["out_of_memory"]

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from parts import blend_of, engine_of, resolve, sources_of, take_fallbacks
+from parts import blend_of, engine_of, is_native, resolve, sources_of, take_fallbacks
 from test_engine import assert_answers_as_stock, mixed_requests, requests
 from test_methods import InMemory
 
-from evomerge.engine import hf_backend
+from evomerge.engine.hf.loading import load_hf_model
 from evomerge.engine.native.sampler import Sampler
 from evomerge.engine.requests import GradientRequest
 from evomerge.merge import kernels
@@ -24,7 +24,7 @@ def steps_down(planted, caplog):
         engine = engine_of(sources, compiled=True)
         for output in engine.run([sources.models["a"]] * 2, [asked]):
             assert_answers_as_stock(output.responses, tiny.load(planted / "a"), asked)
-        assert engine.supports_gradients and len(take_fallbacks()) == len(fallbacks)
+        assert is_native(engine) and len(take_fallbacks()) == len(fallbacks)
         assert [caplog.text.count(fallback) for fallback in fallbacks] == [1] * len(fallbacks)
 
     return check
@@ -103,5 +103,5 @@ def test_a_function_that_the_real_compiler_skips_is_not_taken_for_compiled(monke
 def test_transformers_fetches_no_kernel_from_the_hub(planted, simulate, monkeypatch):
     simulate()
     model = tiny.load(planted / "a")
-    loaded = hf_backend.load_hf_model(model.config.to_dict(), model.state_dict(), torch.float32, device_map="cuda:0")
+    loaded = load_hf_model(model.config.to_dict(), model.state_dict(), torch.float32, device_map="cuda:0")
     assert loaded.device.type == "cuda" and not loaded.use_kernels

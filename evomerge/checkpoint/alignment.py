@@ -1,8 +1,11 @@
 """Aligns the sources to one vocabulary and to either tied or untied heads, and applies the `output` settings."""
 
+from contextlib import suppress
 from typing import Any
 
-from evomerge.checkpoint.architecture import hf_config
+from jinja2 import TemplateError
+
+from evomerge.checkpoint.architecture import hf_config, with_defaults
 from evomerge.checkpoint.aux_files import PROCESSOR_FILES, AuxFiles
 from evomerge.checkpoint.compatibility import check_shapes
 from evomerge.checkpoint.output import UNION, Output
@@ -23,7 +26,7 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
     """
     like = str(output.like)
     tokenizer_source = like if output.tokenizer in (None, UNION) else str(output.tokenizer)
-    sources = _untie_heads(sources)
+    sources = _untie_heads(_with_prediction_head(sources, base))
     template, vocabularies = _with_tokenizer_of(sources[like], sources[tokenizer_source]), Vocabularies(sources)
     if output.tokenizer == UNION or output.tokens:
         others = list(sources.values()) if output.tokenizer == UNION else []
@@ -33,10 +36,22 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
     if vocabularies.differ or output.tokens or output.pad_to_multiple_of:
         template = _with_image_tokens(template, sources[like])
         sources = vocabularies.matched(template, tokenizer_source, output, base)
-        config = template.config | {"vocab_size": sources[like].config["vocab_size"]}
+        config = template.config | {
+            key: value for key, value in sources[like].config.items() if key.startswith("vocab_size")
+        }
         template = template._replace(config=config, tensors=sources[like].tensors)
     check_shapes(sources)
     return sources | {like: _with_overrides(_with_chat_template(template, sources, output), output)}
+
+
+def _with_prediction_head(sources: dict[str, Source], base: str | None) -> dict[str, Source]:
+    """Gives each source that lacks a multi-token prediction head that of the base, or else of the first with one."""
+    donors = (sources[name].prediction_head for name in (base, *sources) if name in sources)
+    head = next(filter(None, donors), {})
+    return {
+        name: source._replace(tensors={**head, **source.tensors}) if head else source
+        for name, source in sources.items()
+    }
 
 
 def _untie_heads(sources: dict[str, Source]) -> dict[str, Source]:
@@ -84,28 +99,44 @@ def _with_chat_template(template: Source, sources: dict[str, Source], output: Ou
     if text is None:
         raise InputError(f"output.chat_template: '{output.chat_source}' has no chat template")
     aux_files = template.aux_files.with_chat_template(text)
+    tokenizer = aux_files.tokenizer(template.config)
+    ours, ends = tokenizer.get_vocab(), _end_of_turn(tokenizer)
     if donor:
         # A turn in this template ends with the donor's end tokens.
-        theirs, ours = donor.tokenizer(), aux_files.tokenizer(template.config).get_vocab()
+        theirs = donor.tokenizer()
         ends = theirs.convert_ids_to_tokens(eos_token_ids(donor.generation_config, theirs))
         if lacking := [token for token in (*ends, *theirs.get_added_vocab()) if token in text and token not in ours]:
             raise InputError(f"the chat template needs {lacking[0]}, which the result lacks; set `tokenizer: union`")
-        settings = template.generation_config
-        ids = dict.fromkeys([*eos_token_ids(settings), *(ours[token] for token in ends if token in ours)])
-        aux_files = aux_files.with_json("generation_config.json", settings | {"eos_token_id": list(ids)})
+    settings = template.generation_config
+    ids = list(dict.fromkeys([*eos_token_ids(settings), *(ours[token] for token in ends if token in ours)]))
+    if donor or ids != eos_token_ids(settings):
+        aux_files = aux_files.with_json("generation_config.json", settings | {"eos_token_id": ids})
     return template._replace(aux_files=aux_files)
+
+
+def _end_of_turn(tokenizer: Any) -> list[str]:
+    """Returns the added token, if any, that the chat template puts right after a reply."""
+    turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "REPLY"}]
+    after = ""
+    with suppress(TemplateError, TypeError):  # a template may need more than these two turns of text
+        after = tokenizer.apply_chat_template(turns, tokenize=False).partition("REPLY")[2].lstrip()
+    return [token for token in tokenizer.get_added_vocab() if after.startswith(token)]
 
 
 def _with_overrides(template: Source, output: Output) -> Source:
     config, aux_files = template.config, template.aux_files
     if output.config:
-        config = hf_config(config).to_diff_dict()  # renames legacy keys, which could contradict an override
+        # A legacy key could contradict an override of its successor.
+        config = with_defaults(hf_config(config), {} if "rope_parameters" in output.config else config)
         known = hf_config(config).to_dict().keys() - _STRUCTURAL_KEYS
         for key, value in output.config.items():
             if key not in known:
                 raise InputError(f"output.config cannot set '{key}'.{suggestion(key, known)}")
             are_dicts = isinstance(value, dict) and isinstance(config.get(key), dict)
             config[key] = config[key] | value if are_dicts else value
+        if "rope_theta" in template.config and "rope_theta" in (rope := config.get("rope_parameters") or {}):
+            scaling = None if rope.get("rope_type") == "default" else rope
+            config |= {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}  # as transformers 4 reads them
     if output.generation_config:
         settings = template.generation_config | output.generation_config
         settings.pop("_from_model_config", None)  # or transformers may rebuild it from the config

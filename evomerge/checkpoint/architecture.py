@@ -1,7 +1,11 @@
 """Holds what differs by architecture: tensor names, config keys, and how layers can be moved and scaled."""
 
+import json
+import math
 import re
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from evomerge.errors import InputError
@@ -14,6 +18,10 @@ CONSTANT_NAME = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\
 TRANSPOSED_MODULE = re.compile(r"\.(c_attn|c_proj|c_fc)$")  # GPT-2's Conv1D stores its weight as [in, out]
 OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|projector|connector|image_newline|audio")
 LANGUAGE_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
+
+# transformers does not load a multi-token prediction head, and so a fine-tune lacks it.
+PREDICTION_HEAD = re.compile(r"(mtp|layers\.\d+)[._]")
+LEGACY_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 KEYS_THAT_CHANGE_THE_ARITHMETIC = (
@@ -35,8 +43,9 @@ KEYS_THAT_CHANGE_THE_ARITHMETIC = (
 )
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_SHARED_INPUTS = ("num_kv_shared_layers", "hidden_size_per_layer_input")
 # Each ties what a layer does to its index in a way that a config cannot restate for a new order.
-_IMMOVABLE = ("num_kv_shared_layers", "scale_attn_by_inverse_layer_idx", "first_k_dense_replace", "attention_types")
+_IMMOVABLE = (*_SHARED_INPUTS, "scale_attn_by_inverse_layer_idx", "first_k_dense_replace", "attention_types")
 # Configs of these families are complete as saved; others may leave per-layer lists for transformers to derive.
 _UNIFORM_FAMILIES = ("llama", "mistral", "mixtral", "gpt2", "gpt_neox", "phi3", "olmo2")
 
@@ -62,9 +71,14 @@ _FOLDS = {
 }
 
 
+def can_fold_scales(model_type: str) -> bool:
+    """Returns whether a checkpoint of this architecture can express hop scales."""
+    return model_type in _FOLDS
+
+
 def scale_folding(model_type: str) -> ScaleFolding:
     """Returns how hop scales fold into the weights of this architecture, or raises if that is not known."""
-    if model_type not in _FOLDS:
+    if not can_fold_scales(model_type):
         raise InputError(f"hop scales cannot be folded into the weights of a {model_type} model; set `scaling: none`")
     return _FOLDS[model_type]
 
@@ -85,10 +99,74 @@ def ties_embeddings(config: dict[str, Any]) -> bool:
 
 
 def key_shape(config: Any) -> tuple[int, int]:
-    """Returns the number of heads and the width of one token's keys in one layer, from a transformers config."""
-    heads = config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return getattr(config, "num_key_value_heads", None) or heads, width
+    """Returns the number of heads and the width of one token's keys in the widest layer, from a transformers config."""
+
+    def of_layer(layer: Any) -> tuple[int, int]:
+        heads = getattr(layer, "num_attention_heads", None) or 1  # a recurrent model has none
+        if latent_width := getattr(layer, "qk_head_dim", None):  # latent attention expands its keys for every head
+            return heads, latent_width
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        return getattr(layer, "num_key_value_heads", None) or heads, width
+
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return max(map(of_layer, layers), key=lambda shape: shape[0] * shape[1])
+
+
+def long_rope_threshold(config: Any) -> float:
+    """Returns the length beyond which LongRoPE switches factors for a whole batch, from a transformers config."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+
+
+def layers_share_inputs(config: dict[str, Any]) -> bool:
+    """Returns whether some layers read an embedding of their own, or another layer's KV cache."""
+    return any(config.get(key) for key in _SHARED_INPUTS)
+
+
+def stated_depth(config: dict[str, Any]) -> int | None:
+    """Returns the number of layers that a saved config states."""
+    return next((config[key] for key in _DEPTH_KEYS if key in config), None)
+
+
+def is_causal_lm(config: dict[str, Any]) -> bool:
+    """Returns whether transformers has a causal language model for this config."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    return type(hf_config(config)) in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def writes_text(architecture: str) -> bool:
+    """Returns whether a class that a config's `architectures` names continues a text, as an encoder's does not."""
+    if architecture.endswith("ForCausalLM"):
+        return True
+    from transformers.models.auto import modeling_auto
+
+    tables = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return any(architecture in table.values() for table in tables)
+
+
+def float32_modules(config: dict[str, Any]) -> Sequence[str]:
+    """Returns patterns for the tensors that transformers keeps in float32 in any dtype, such as a router's bias."""
+    if config.get("model_type") in _FOLDS:  # none of these has any, and transformers is slow to import
+        return ()
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return ()
+    model = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[config["model_type"]], None)
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def with_defaults(config: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns a transformers config as a dict, with RoPE in the form in which it was saved.
+
+    transformers 4 does not read `rope_parameters`, and would silently take its default frequencies.
+    """
+    complete = dict(json.loads(config.to_json_string()))
+    if "rope_theta" not in saved or "rope_parameters" in saved:
+        return complete
+    complete.pop("rope_parameters", None)
+    return complete | {key: saved[key] for key in LEGACY_ROPE_KEYS if key in saved}
 
 
 def needs_eager_attention(config: Any) -> bool:
@@ -112,7 +190,9 @@ def hf_config(config: dict[str, Any]) -> Any:
         raise InputError(
             f"transformers does not know the model type '{config.get('model_type')}'; no remote code is run"
         )
-    return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers decode values such as infinity
+        (file := Path(folder, "config.json")).write_text(json.dumps(config))
+        return CONFIG_MAPPING[config["model_type"]].from_json_file(file)
 
 
 def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:
@@ -121,6 +201,9 @@ def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) > 1:
         dense = layer in (config.get("mlp_only_layers") or ()) or (layer + 1) % config.get("decoder_sparse_step", 1)
         traits.append(("mlp_only_layers", bool(dense)))
+    if overrides := config.get("per_layer_config"):
+        own = {int(index): values for index, values in overrides.items()}.get(layer, {})
+        traits.append(("per_layer_config", json.dumps(own, sort_keys=True)))
     return tuple(traits)
 
 
@@ -129,7 +212,7 @@ def check_movable(config: dict[str, Any]) -> None:
     for key in _IMMOVABLE:
         if config.get(key):
             raise InputError(f"its layers cannot be reordered, because its config sets {key}")
-    if not any(key in config for key in _DEPTH_KEYS):
+    if stated_depth(config) is None:
         raise InputError("its layers cannot be reordered, because its config does not state their number")
 
 
@@ -141,4 +224,7 @@ def config_for_layers(config: dict[str, Any], layers: Sequence[LayerConfig]) -> 
     if "mlp_only_layers" in changes:
         changes["mlp_only_layers"] = [index for index, dense in enumerate(changes["mlp_only_layers"]) if dense]
         changes["decoder_sparse_step"] = 1
+    if "per_layer_config" in changes:
+        overrides = enumerate(map(json.loads, changes["per_layer_config"]))
+        changes["per_layer_config"] = {str(index): values for index, values in overrides if values}
     return config | changes

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,16 @@ TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json",
     "vocab.json", "vocab.txt", "merges.txt",
     "tokenizer.model", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9]m[0-9]",
-    "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model",
+    "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json",
 )  # fmt: skip
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_SENTENCE_TRANSFORMERS_FILES = (
+    "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json",
+)  # fmt: skip
 AUX_FILES = (
+    *_SENTENCE_TRANSFORMERS_FILES,
+    NAMED_TEMPLATES,
     *TOKENIZER_FILES,
     *PROCESSOR_FILES,
     "chat_template.jinja",
@@ -68,15 +74,14 @@ class AuxFiles(dict[str, bytes]):
     def with_chat_template(self, template: str) -> "AuxFiles":
         """Returns a copy whose only chat template is this one, in `chat_template.jinja`."""
         settings = {key: value for key, value in self.json("tokenizer_config.json").items() if key != "chat_template"}
-        others = self.without(("chat_template.*",)).with_json("tokenizer_config.json", settings)
+        others = self.without(("chat_template.*", NAMED_TEMPLATES)).with_json("tokenizer_config.json", settings)
         return AuxFiles(others | {"chat_template.jinja": template.encode()})
 
     @contextmanager
     def in_a_folder(self) -> Iterator[Path]:
         """Yields a temporary folder that holds these files."""
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in self.items():
-                (Path(folder) / name).write_bytes(content)
+            write_files(Path(folder), self)
             yield Path(folder)
 
     def tokenizer(self, config: dict[str, Any]) -> Any:
@@ -89,3 +94,10 @@ class AuxFiles(dict[str, bytes]):
             tokenizer = AutoTokenizer.from_pretrained(folder, config=hf_config(config), trust_remote_code=False)
         tokenizer.chat_template = tokenizer.chat_template or self.chat_template  # it may be in a processor's file
         return tokenizer
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes files, whose names may include a subfolder, into a folder."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -15,6 +15,7 @@ import yaml
 
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.lora import LoraTensor
+from evomerge.checkpoint.quantisation import unquantised
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import StoredTensor, TensorKey, read_json
 from evomerge.errors import InputError
@@ -54,7 +55,7 @@ def _parent(location: Location) -> Location | None:
         on_card[0] if isinstance(on_card, list) and len(on_card) == 1 else on_card,
         configs.get("config.json", {}).get("_name_or_path"),
     ]
-    parents = (Location.named_by(folder, name) for name in names if isinstance(name, str) and name)
+    parents = (unquantised(Location.named_by(folder, name)) for name in names if isinstance(name, str) and name)
     exists = (p for p in parents if (p.path.is_dir() if p.path else re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(p))))
     return next((parent for parent in exists if str(parent) != str(location)), None)
 

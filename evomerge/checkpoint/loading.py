@@ -11,12 +11,16 @@ import torch
 from evomerge.checkpoint.architecture import (
     LANGUAGE_MODEL_PREFIX,
     OUTSIDE_THE_LANGUAGE_MODEL,
+    float32_modules,
     hf_config,
+    stated_depth,
     ties_embeddings,
+    with_defaults,
 )
-from evomerge.checkpoint.aux_files import AUX_FILES, TOKENIZER_FILES, AuxFiles
+from evomerge.checkpoint.aux_files import AUX_FILES, NAMED_TEMPLATES, TOKENIZER_FILES, AuxFiles
 from evomerge.checkpoint.location import Location, files_matching, weight_stamps
 from evomerge.checkpoint.lora import apply_lora
+from evomerge.checkpoint.quantisation import is_quantised, unquantised
 from evomerge.checkpoint.source import Source, SourceTensor, VLMParts
 from evomerge.checkpoint.tensors import (
     StoredTensor,
@@ -58,6 +62,8 @@ class _Opener:
         if location not in self._opened:
             # Stamp the files before hashing them, so that no change goes unseen. The Hub's files never change.
             stamps = weight_stamps(location.path) if location.path else {}
+            if is_quantised(location):  # before its weights are downloaded
+                raise InputError(f"{location} is quantised; merge the unquantised model instead")
             folder, pinned = location.fetch()
             is_adapter = files_matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
             opening = self._adapter if is_adapter and (folder / "adapter_config.json").exists() else _checkpoint
@@ -82,7 +88,7 @@ class _Opener:
         if any(map(is_head, tensors.keys() - stored.keys())):
             config["tie_word_embeddings"] = False
         own = _aux_files(folder)
-        inherited = base.aux_files.without((*TOKENIZER_FILES, "chat_template.*"))
+        inherited = base.aux_files.without((*TOKENIZER_FILES, "chat_template.*", NAMED_TEMPLATES))
         aux_files = AuxFiles((inherited if "tokenizer_config.json" in own else base.aux_files) | own)
         location = location.model_copy(update={"base": base.location})
         return base._replace(location=location, config=config, tensors=tensors, aux_files=aux_files, folder=folder)
@@ -99,6 +105,8 @@ class _Opener:
                 raise InputError(f"the adapter does not name it; {advice}")
             return base
         named = Location.named_by(folder, declared)
+        if (original := unquantised(named)) != named:  # QLoRA
+            named, settings = original, {}  # a revision belongs to the quantised copy
         if named.hub and settings.get("revision") not in (None, "main"):
             return named.model_copy(update={"revision": settings["revision"]})
         exists, last_name = named.path and named.path.exists(), PureWindowsPath(str(named)).name  # either kind of slash
@@ -116,20 +124,22 @@ def _checkpoint(folder: Path, location: Location) -> Source:
     if not (folder / "config.json").exists():
         raise InputError(f"{location} holds neither config.json nor adapter_config.json")
     config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
-        raise InputError(f"{location} is quantised; merge the unquantised model instead")
     stored, vlm = list_checkpoint(folder, "model", "pytorch_model"), None
-    if "text_config" in config:
+    if config.get("text_config") or config.get("vision_config"):
         config, stored, vlm = _language_model(config, stored)
-    naming = TensorNames(stored)
+    if patterns := float32_modules(config):
+        stored = {
+            name: t._replace(keeps_float32=bool(re.search("|".join(patterns), name))) for name, t in stored.items()
+        }
+    naming = TensorNames(stored, stated_depth(config) if config.get("num_nextn_predict_layers") else None)
     tensors = {naming.key(name): tensor for name, tensor in stored.items()}
     sizes = Counter[torch.dtype]()
     for tensor in tensors.values():
         sizes[tensor.dtype] += math.prod(tensor.shape)
     source = Source(location, config, naming, tensors, sizes.most_common(1)[0][0], _aux_files(folder), folder, vlm)
-    if len(source.by_token) > 1 and ties_embeddings(config):
-        embedding, head, *_ = source.by_token
-        if same_values(tensors[head], tensors[embedding]):
+    head = next((key for key in source.by_token[1:] if is_head(key) and key.role.endswith("weight")), None)
+    if head and ties_embeddings(config):
+        if same_values(tensors[head], tensors[source.by_token[0]]):
             del tensors[head]
         else:
             config["tie_word_embeddings"] = False
@@ -142,14 +152,21 @@ def _language_model(
     """Splits a vision-language model into its language model's config and tensors, and the remaining parts."""
     non_text_tensors = {name: tensor for name, tensor in stored.items() if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
     inner = {name: tensor for name, tensor in stored.items() if name not in non_text_tensors}
-    text_config = hf_config(config).get_text_config().to_diff_dict()  # as saved, it leaves out the defaults
+    text_config = with_defaults(hf_config(config).get_text_config(), config.get("text_config") or config)
     text_config["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in inner)
     renamed = {LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
     return text_config, renamed, VLMParts(config | {"tie_word_embeddings": None}, TensorNames(inner), non_text_tensors)
 
 
 def _aux_files(folder: Path) -> AuxFiles:
-    return AuxFiles({file.name: file.read_bytes() for file in files_matching(folder, AUX_FILES)}).without_paths()
+    files = AuxFiles(
+        {file.relative_to(folder).as_posix(): file.read_bytes() for file in files_matching(folder, AUX_FILES)}
+    )
+    if other := re.search(
+        rb"sentence_transformers[\w.]*\.(?!Transformer\"|Pooling\"|Normalize\")(\w+)\"", files.get("modules.json", b"")
+    ):
+        raise InputError(f"its sentence-transformers module {other[1].decode()} cannot be merged")
+    return files.without_paths()
 
 
 def _deduplicated(first: Source, source: Source) -> Source:

@@ -14,10 +14,11 @@ from pydantic import model_validator
 
 from evomerge.checkpoint.aux_files import AUX_FILES
 from evomerge.config.settings import LocalPath, Settings
-from evomerge.errors import InputError
+from evomerge.errors import InputError, first_line
 
 _SAFE_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "adapter_model.safetensors")
 _PICKLED_WEIGHTS = ("pytorch_model.bin*", "pytorch_model-*.bin", "adapter_model.bin")
+_NESTED_WEIGHTS = ["*/*.safetensors*", "*/*.bin*"]
 _CONFIGS, _CARD = ("config.json", "adapter_config.json"), "README.md"
 _SETTINGS = (*_CONFIGS, *AUX_FILES)
 # Saved merges hold fingerprints over these, so the patterns are part of their format.
@@ -73,22 +74,34 @@ class Location(Settings):
     def fetch(self) -> tuple[Path, "Location"]:
         """Downloads the files if needed, and returns their folder and this location pinned to them."""
         if self.path is None:
-            folder = _download(str(self.hub), self.revision, (*_SAFE_WEIGHTS, *_SETTINGS, _CARD))
+            folder = _download(str(self.hub), self.revision, (*_SAFE_WEIGHTS, *_SETTINGS))
+            self.model_copy(update={"revision": folder.name})._fetch_card()
             if not files_matching(folder, _SAFE_WEIGHTS):
                 _download(str(self.hub), folder.name, _PICKLED_WEIGHTS)
             return folder, self.model_copy(update={"revision": folder.name})
-        self.fetch_metadata()
+        self.fetch_configs()
         weights = files_matching(self.path, _SAFE_WEIGHTS) or files_matching(self.path, _PICKLED_WEIGHTS)
         fingerprint = fingerprint_files(weights + files_matching(self.path, _FINGERPRINTED))
         if self.fingerprint not in (None, fingerprint):
             raise InputError(f"the files in {self.path} are not the ones that this merge was made from")
         return self.path, self.model_copy(update={"fingerprint": fingerprint})
 
-    def fetch_metadata(self) -> Path:
-        """Returns a folder with the model card and the configs, without downloading any weights."""
+    def fetch_configs(self) -> Path:
+        """Returns a folder with the configs, without downloading any weights."""
         if self.path is not None and not self.path.is_dir():
             raise InputError(f"there is no folder {self.path}")
-        return self.path or _download(str(self.hub), self.revision, (*_CONFIGS, _CARD))
+        return self.path or _download(str(self.hub), self.revision, _CONFIGS)
+
+    def fetch_metadata(self) -> Path:
+        """Returns a folder with the configs and, if it can be had, the model card."""
+        folder = self.fetch_configs()
+        self._fetch_card()
+        return folder
+
+    def _fetch_card(self) -> None:
+        if self.hub:
+            with suppress(InputError):  # a cache that `from_pretrained` filled has none
+                _download(self.hub, self.revision, (_CARD,))
 
 
 def short_names(locations: Iterable[Location], taken: Iterable[str] = ()) -> list[str]:
@@ -149,11 +162,16 @@ def _download(repository: str, revision: str | None, wanted: tuple[str, ...]) ->
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*wanted], ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=[*wanted], ignore_patterns=_NESTED_WEIGHTS)
+        )
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"{repository} has no revision '{revision}'") from error
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"'{repository}' is not a folder, and the Hub did not provide it ({cause})") from error
+        raise InputError(
+            f"'{repository}' is not a folder, and the Hub did not provide it ({first_line(error)})"
+        ) from error
+    except Exception as error:  # its HTTP library's, once huggingface_hub has used up its retries
+        raise InputError(f"the download of {repository} failed ({first_line(error)}); run the command again") from error

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from safetensors.torch import save
 from torch import Tensor
 
+from evomerge.checkpoint.aux_files import write_files
 from evomerge.checkpoint.writing import new_folder
 
 _PREFIX = "base_model.model."
@@ -62,5 +63,4 @@ def write_adapter(
         # `save_file` would make it readable by its owner alone.
         (draft / "adapter_model.safetensors").write_bytes(save(named, {"format": "pt"}))
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for name, content in extra_files.items():
-            (draft / name).write_bytes(content)
+        write_files(draft, extra_files)

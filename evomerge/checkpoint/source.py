@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from evomerge.checkpoint.architecture import is_position_embedding
+from evomerge.checkpoint.architecture import PREDICTION_HEAD, is_position_embedding, stated_depth, writes_text
 from evomerge.checkpoint.aux_files import AuxFiles
 from evomerge.checkpoint.location import Location, Stamp
 from evomerge.checkpoint.lora import LoraTensor
@@ -57,7 +57,22 @@ class Source(NamedTuple):
         """Returns the keys of the tensors with a row for each token: the embedding, then the head if it is stored."""
         ends = (key for key in self.tensors if key.layer is None and not is_position_embedding(key.role))
         ends = (key for key in ends if is_head(key) or len(self.tensors[key].shape) == 2)
-        return sorted((key for key in ends if self.tensors[key].shape[0] == self.config.get("vocab_size")), key=is_head)
+        found = (key for key in ends if self.tensors[key].shape[0] == self.config.get("vocab_size"))
+        # Further embeddings, such as Gemma 4's for each layer, have longer names than the main one.
+        return sorted(found, key=lambda key: (is_head(key), len(key.role)))
+
+    @property
+    def prediction_head(self) -> dict[TensorKey, SourceTensor]:
+        """Returns the tensors of the multi-token prediction head, if the checkpoint has one."""
+        return {
+            key: each for key, each in self.tensors.items() if key.layer is None and PREDICTION_HEAD.match(key.role)
+        }
+
+    @property
+    def writes_text(self) -> bool:
+        """Returns whether this is a text generator, and not an encoder, a classifier or an embedding model."""
+        architectures = (self.vlm or self).config.get("architectures") or ()
+        return "modules.json" not in self.aux_files and all(map(writes_text, architectures))
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -70,8 +85,14 @@ class Source(NamedTuple):
 
     def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | StoredTensor]]:
         """Returns the config and named tensors of a checkpoint like this one, with these language-model tensors."""
+        naming, depth = (self.vlm or self).naming, stated_depth(self.config)
+        named = {naming.name(key, depth): lazy for key, lazy in lazy_tensors.items()}
         if self.vlm is None:
-            return self.config, {self.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
-        shared = {key: self.config[key] for key in ("tie_word_embeddings", "vocab_size") if key in self.vlm.config}
-        named = {self.vlm.naming.name(key): lazy for key, lazy in lazy_tensors.items()}
+            return self.config, {**named}
+        # Some configs repeat the language model's settings at the top, and older ones have them only there.
+        is_flat = "text_config" not in self.vlm.config
+        repeated = (
+            self.config.keys() - {"model_type", "architectures"} if is_flat else ("tie_word_embeddings", "vocab_size")
+        )
+        shared = {key: self.config[key] for key in repeated if key in self.vlm.config}
         return self.vlm.config | shared | {"text_config": self.config}, {**named, **self.vlm.non_text_tensors}

@@ -26,6 +26,7 @@ class StoredTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    keeps_float32: bool = False  # it, and what is merged from it, is never rounded to the output dtype
 
     def read(self) -> torch.Tensor:
         """Returns the tensor on the CPU. Where the format allows, it is memory-mapped for as long as it lives."""
@@ -60,8 +61,9 @@ def is_head(key: TensorKey) -> bool:
 class TensorNames:
     """Translates between one checkpoint's tensor names and `TensorKey`s, whatever prefix it was saved under."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        names = list(names)
+    def __init__(self, names: Iterable[str], depth: int | None = None) -> None:
+        """Layers beyond `depth` are a multi-token prediction head, and count as lying outside the layers."""
+        names, self._depth = list(names), depth
         stacks = Counter(match[1] for name in names if (match := re.match(r"(.+?\.)\d+\.", name)))
         if not stacks:
             raise InputError("it has no stack of layers, so it is not a language model that evomerge can read")
@@ -73,14 +75,18 @@ class TensorNames:
         """Returns the key of the tensor that has this name in the checkpoint."""
         if name.startswith(self.stack):
             layer, role = name.removeprefix(self.stack).split(".", 1)
-            return TensorKey(int(layer), role)
+            if self._depth is None or int(layer) < self._depth:
+                return TensorKey(int(layer), role)
+            return TensorKey(None, f"layers.{layer}.{role}")
         head = HEAD_NAME.search(name)
         return TensorKey(None, head[0] if head else name.removeprefix(self._root))
 
-    def name(self, key: TensorKey) -> str:
-        """Returns the name that the tensor with this key has, or would have, in the checkpoint."""
+    def name(self, key: TensorKey, depth: int | None = None) -> str:
+        """Returns the name that the tensor with this key has, or would have, in a checkpoint of this depth."""
         if key.layer is not None:
             return f"{self.stack}{key.layer}.{key.role}"
+        if self._depth is not None and (extra := re.fullmatch(r"layers\.(\d+)\.(.+)", key.role)):
+            return f"{self.stack}{int(extra[1]) + (depth or self._depth) - self._depth}.{extra[2]}"
         # A checkpoint with a tied head has no name for one: it belongs beside the model that holds the layers.
         beside = self._root.removesuffix("model.") if self._root.endswith(".model.") else ""
         return self._outside_layers.get(key.role, beside + key.role)

@@ -77,7 +77,11 @@ class Vocabularies:
             if source.config["vocab_size"] == size and np.array_equal(own[place], np.arange(tokens)):
                 return source
             tensors = {**source.tensors, **{key: self._gathered(key, picks, size) for key in source.by_token}}
-            return source._replace(tensors=tensors, config=source.config | {"vocab_size": size})
+            rows = source.config["vocab_size"]  # Gemma 4 has a second embedding, with a key for its size
+            sizes = {
+                key: size for key, value in source.config.items() if key.startswith("vocab_size") and value == rows
+            }
+            return source._replace(tensors=tensors, config=source.config | sizes)
 
         return {name: remapped(place, source) for place, (name, source) in enumerate(self._sources.items())}
 

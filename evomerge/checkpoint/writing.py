@@ -12,17 +12,18 @@ from typing import Any
 import torch
 
 from evomerge.atomic import atomic_path
+from evomerge.checkpoint.aux_files import write_files
 from evomerge.checkpoint.tensors import FLOATS
 from evomerge.errors import InputError
 
 SHARD_BYTES = 5 * 10**9
 _SOURCE_ONLY_KEYS = ("dtype", "torch_dtype", "_name_or_path", "name_or_path", "auto_map")
-Shapes = dict[str, tuple[int, ...]]
+Headers = dict[str, tuple[tuple[int, ...], torch.dtype]]  # each tensor's shape and dtype, by name
 
 
 def write_checkpoint(
     folder: Path,
-    shapes: Shapes,
+    headers: Headers,
     dtype: torch.dtype,
     compute: Callable[[str], torch.Tensor],
     config: dict[str, Any],
@@ -32,21 +33,20 @@ def write_checkpoint(
 
     `compute` is called for one tensor name at a time, so the whole model is never in memory.
     """
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    sizes = {name: math.prod(shape) * own_dtype.itemsize for name, (shape, own_dtype) in headers.items()}
     check_disk_space(folder, sum(sizes.values()))
     shards = _split(sizes)
     files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
     with new_folder(folder) as draft:
         for file, names in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-            _write_shard(draft / file, {name: shapes[name] for name in names}, dtype, compute)
+            _write_shard(draft / file, {name: headers[name] for name in names}, compute)
         if len(shards) > 1:
             where = {name: file for file, names in zip(files, shards, strict=True) for name in names}
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
         config = _without_origin(config) | {"dtype": str(dtype).removeprefix("torch.")}
         (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-        for name, content in aux_files.items():
-            (draft / name).write_bytes(content)
+        write_files(draft, aux_files)
 
 
 def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
@@ -90,17 +90,17 @@ def _split(sizes: dict[str, int]) -> list[list[str]]:
     return shards
 
 
-def _write_shard(path: Path, shapes: Shapes, dtype: torch.dtype, compute: Callable[[str], torch.Tensor]) -> None:
+def _write_shard(path: Path, headers: Headers, compute: Callable[[str], torch.Tensor]) -> None:
     # The safetensors library wants every tensor of a file in memory at once, so we write the header ourselves.
-    label = next(label for label, known in FLOATS.items() if known == dtype)
+    labels = {dtype: label for label, dtype in FLOATS.items()}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, shape in shapes.items():
+    for name, (shape, dtype) in headers.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": label, "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": labels[dtype], "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 64 + 56)  # the data then starts on a cache line
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name in shapes:
+        for name in headers:
             file.write(compute(name).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -47,6 +47,8 @@ def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
     )
     if file.content.keys() & {"fitness", "genome"}:
         raise InputError(f"{path} describes a search; run `evomerge search` on it")
+    if "experts" in file.content:
+        raise InputError(f"{path} is for mergekit-moe, and evomerge does not build mixtures of experts")
     if MERGEKIT_KEY not in file.content:
         return MergeGraph.of_saved(_relocated(Validation(SavedMerge, file).validated(), moved))
     if moved:

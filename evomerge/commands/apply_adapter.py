@@ -15,7 +15,7 @@ from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.lora_writing import write_adapter
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import HEAD, StoredTensor, TensorKey, is_head, same_values
-from evomerge.engine.hf_backend import model_class
+from evomerge.engine.hf.loading import model_class
 from evomerge.engine.parameter_names import ParameterNames
 from evomerge.errors import InputError
 from evomerge.merge.export import require_finite

@@ -9,7 +9,7 @@ from evomerge.checkpoint.compatibility import check_configs_agree
 from evomerge.checkpoint.lineage import check_ancestry
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.output import Output
-from evomerge.errors import ErrorCollector, error_context
+from evomerge.errors import ErrorCollector, InputError, error_context
 from evomerge.fitness.baselines import Baseline, make_baseline
 from evomerge.fitness.loading import TaskLoader, check_lengths
 from evomerge.fitness.task import Task
@@ -86,6 +86,15 @@ def _open_sources(recipe: Recipe, faults: ErrorCollector) -> Sources:
     if not opened:
         faults.raise_any()
     models = {name: opened[name] for name in recipe.models if name in opened} or opened
+    for name, model in models.items():
+        if not model.writes_text:
+            with faults.at("models", name):
+                raise InputError(
+                    f"'{name}' is an encoder, a classifier or an embedding model, and only text generators can be "
+                    "searched. `evomerge apply` merges it with weights that you choose"
+                )
+    if not all(model.writes_text for model in models.values()):
+        faults.raise_any()
     like = default_like(models, prefers_chat=True)
     if len(opened) == len(recipe.locations):
         with faults.at("models"):

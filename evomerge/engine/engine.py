@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from evomerge.engine.hf_backend import TransformersBackend
+from evomerge.engine.hf.backend import TransformersBackend
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.backend import start_native_backend
 from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards

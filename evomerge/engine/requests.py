@@ -18,6 +18,11 @@ class LoglikelihoodRequest(NamedTuple):
     tokens: Tokens
     scored: int
 
+    @property
+    def length(self) -> int:
+        """Returns the number of tokens that the model reads."""
+        return len(self.tokens) - 1
+
 
 class Loglikelihood(NamedTuple):
     """Holds the sum of the scored tokens' log-probabilities, and whether each was the most likely token."""
@@ -37,6 +42,11 @@ class GenerateRequest(NamedTuple):
     think_end: str | None = None  # the end-of-reasoning marker; stop strings count only after it
     # Replaces `prompt` if there are images: (a text or a JSON conversation, whether it is a conversation, PNG files).
     multimodal: tuple[str, bool, tuple[bytes, ...]] | None = None
+
+    @property
+    def length(self) -> int:
+        """Returns the most tokens that the sequence can reach, with its prompt."""
+        return len(self.prompt) + self.max_tokens
 
 
 class Completion(NamedTuple):

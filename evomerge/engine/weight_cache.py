@@ -11,7 +11,7 @@ from evomerge.checkpoint.lora import LoraTensor
 from evomerge.checkpoint.tensors import StoredTensor
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.offload import HostMemory, Uploader
-from evomerge.merge.lazy import LazyModel, LazyTensor, MergedTensor, ScaledTensor, leaves, numel
+from evomerge.merge.lazy import LazyModel, LazyTensor, MergedTensor, ScaledTensor, keeps_float32, leaves, numel
 from evomerge.merge.materializer import Materializer, Statistic
 
 _MIN_IN_TRANSIT = 1 << 30
@@ -64,7 +64,7 @@ class WeightCache(Materializer):
     def tensor(self, lazy: LazyTensor) -> Tensor:
         """Returns the lazy tensor's value, rounded to the output dtype and then cast to the compute dtype."""
         value = self.build(lazy) if self.is_computed(lazy) else self.operand(lazy)
-        return value.to(self.dtype).to(self.plan.dtype)
+        return value.float() if keeps_float32(lazy) else value.to(self.dtype).to(self.plan.dtype)
 
     @contextmanager
     def keep_streamed(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 from lm_eval.models.utils import postprocess_generated_text
 
+from evomerge.engine.hf.vlm_runner import encode_pngs
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
-from evomerge.engine.vlm_runner import encode_pngs
 from evomerge.errors import error_context
 from evomerge.fitness.lm_eval_task import LmEvalTask, Responses
 from evomerge.fitness.tokenization import ContextOverflow, RequestTokenizer, Truncation

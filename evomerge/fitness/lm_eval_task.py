@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from lm_eval import utils as lm_eval_utils
 
-from evomerge.engine.vlm_runner import as_conversation
+from evomerge.engine.hf.vlm_runner import as_conversation
 from evomerge.errors import InputError, error_context, suggestion
 from evomerge.fitness.files.file_task import FileTask, hash_file_row
 from evomerge.fitness.files.templates import as_text

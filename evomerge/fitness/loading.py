@@ -83,7 +83,10 @@ class TaskLoader:
 
     def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
         if settings.uses_chat and not self.request_tokenizer.tokenizer.chat_template:
-            raise InputError(f"'{settings.name}' needs a chat template; let `output.like` name a model that has one")
+            raise InputError(
+                f"'{settings.name}' needs a chat template; let `output.like` name a model that has one. "
+                "In a mergekit-evolve config, set `apply_chat_template: false`"
+            )
         if settings.data is not None:
             members, group = [FileTask(settings, self._seed)], None
         else:

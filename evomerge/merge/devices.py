@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -70,3 +72,14 @@ class HostCopy:
         """Waits for the copy, and returns it."""
         self._arrival.wait()
         return self._copy
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Enables deterministic algorithms, because a GPU otherwise sums the gradients of shared rows in any order."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(torch.cuda.is_initialized(), warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])

@@ -32,7 +32,7 @@ def export(
 
     write_checkpoint(
         folder,
-        {name: lazy.shape for name, lazy in lazy_tensors.items()},
+        {name: (lazy.shape, materializer.dtype_of(lazy)) for name, lazy in lazy_tensors.items()},
         sources.dtype,
         compute,
         config,

@@ -90,6 +90,11 @@ def leaves(lazy: Any) -> Iterator[StoredTensor]:
         yield from (leaf for part in lazy for leaf in leaves(part))
 
 
+def keeps_float32(lazy: LazyTensor) -> bool:
+    """Returns whether the tensor stays in float32 whatever the output dtype, as a router's bias does."""
+    return keeps_float32(lazy.inputs[0]) if isinstance(lazy, MergedTensor) else getattr(lazy, "keeps_float32", False)
+
+
 def numel(lazy: LazyTensor) -> int:
     """Returns the number of entries of a lazy tensor, without computing it."""
     return math.prod(lazy.shape)

@@ -12,7 +12,7 @@ from evomerge.checkpoint.remapped_rows import RemappedRows
 from evomerge.checkpoint.tensors import StoredTensor
 from evomerge.merge import kernels
 from evomerge.merge.devices import upload
-from evomerge.merge.lazy import LazyTensor, MergedTensor, ScaledTensor
+from evomerge.merge.lazy import LazyTensor, MergedTensor, ScaledTensor, keeps_float32
 from evomerge.merge.method import REDUCED, ROWS
 from evomerge.merge.methods import METHODS
 
@@ -34,6 +34,10 @@ class Materializer:
         self._blend, self._reduce = (kernels.Kernel(each, reuse=reuse) for each in (kernels.blend, kernels.reduce_sums))
         self._statistics: dict[Statistic, Any] = {}
 
+    def dtype_of(self, lazy: LazyTensor) -> torch.dtype:
+        """Returns the output dtype, or float32 for a tensor that transformers would not round."""
+        return torch.float32 if keeps_float32(lazy) else self.dtype
+
     def operand(self, lazy: LazyTensor) -> Tensor:
         """Returns the value of a lazy tensor that another is computed from. A stored tensor keeps its own dtype."""
         return lazy.read().to(self.device) if isinstance(lazy, StoredTensor) else self.build(lazy)
@@ -41,7 +45,7 @@ class Materializer:
     def build(self, lazy: LazyTensor) -> Tensor:
         """Returns the value of a lazy tensor, on the device and in the output dtype."""
         if isinstance(lazy, MergedTensor):
-            out = torch.empty(lazy.shape, dtype=self.dtype, device=self.device)
+            out = torch.empty(lazy.shape, dtype=self.dtype_of(lazy), device=self.device)
             self.blend_into([(lazy, out)])
             return out
         if isinstance(lazy, LoraTensor):
@@ -56,7 +60,7 @@ class Materializer:
             value = value.add_(lazy.offset).mul_(lazy.factor).sub_(lazy.offset)
         else:
             value = self.operand(lazy)
-        return value.to(self.dtype)
+        return value.to(self.dtype_of(lazy))
 
     def blend_into(self, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> None:
         """Computes each merged tensor into the output tensor that it is paired with."""

@@ -107,7 +107,7 @@ def check_stages(stages: Sequence[Stage], sources: Sources, faults: ErrorCollect
 def sequence_lengths(tasks: Iterable[Task]) -> list[int]:
     """Returns the most tokens, prompt included, of each generation request of one candidate."""
     return [
-        len(request.prompt) + request.max_tokens
+        request.length
         for task in tasks
         for document in max(task.documents, task.holdout, key=len)[: 1 if task.has_images else _DOCUMENTS_MEASURED]
         if document.lm_task.output_type == "generate_until"

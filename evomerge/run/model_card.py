@@ -36,11 +36,12 @@ def model_card_files(
             return location
         return Location.model_construct(path=Path("sources", local[location]), fingerprint=location.fingerprint)
 
+    template = graph.sources.template
     licences = {name: _licence(location, graph.sources) for name, location in named.items()}
     hub_ids = [str(each) for each in ([adapter_on] if adapter_on else named.values()) if each.hub]
     metadata = {
         "library_name": "peft" if adapter_on else "transformers",
-        "pipeline_tag": "image-text-to-text" if graph.sources.template.vlm else "text-generation",
+        "pipeline_tag": template.writes_text and ("image-text-to-text" if template.vlm else "text-generation"),
         "base_model": list(dict.fromkeys(hub_ids)),
         "base_model_relation": hub_ids and ("adapter" if adapter_on else "merge"),
         "license": set(licences.values()).pop() if len(set(licences.values())) == 1 else None,

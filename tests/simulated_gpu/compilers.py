@@ -36,8 +36,10 @@ def launch_triton(gpu, kernel, *args, grid, warmup, num_warps, num_stages, **con
         tensors = tensors_in(args)
         if not all(map(allocation_of, tensors)):
             gpu.fail("a Triton kernel was given a host tensor")
-        if not all(tensor.is_contiguous() for tensor in tensors):
-            gpu.fail("the attention kernel was given a tensor that is not contiguous")
+        cached = named["key"], named["value"]
+        is_dense = all(each.is_contiguous() for each in tensors if not any(each is other for other in cached))
+        if not is_dense or any(each.stride() != (constants["KEY_STRIDE"], constants["WIDTH"], 1) for each in cached):
+            gpu.fail("the attention kernel was given a tensor with other strides than it assumes")
         if gpu.card.compiles_triton:
             _build(gpu, kernel, named, constants, {"num_warps": num_warps, "num_stages": num_stages})
         run(gpu, _attention, (), named | constants, tensors, [named["output"]])
@@ -62,7 +64,7 @@ def _build(gpu, kernel, named, constants, options):
         raise triton.OutOfResources(needed, limit, "shared memory")
 
 
-def _attention(query, key, value, output, rows, counts, ends, positions, first, scale, WINDOW, SOFTCAP, **_):
+def _attention(query, key, value, output, rows, counts, ends, positions, sinks, first, scale, WINDOW, SOFTCAP, **_):
     blocks, slots = len(counts), torch.arange(int(counts.max()))
     visible = (slots < counts[:, None])[:, None]
     rows = rows[:, : len(slots)].long() * visible[:, 0]
@@ -76,5 +78,8 @@ def _attention(query, key, value, output, rows, counts, ends, positions, first, 
     scores = torch.einsum("bqhgw,bkhw->hgbqk", grouped, key[rows].float()) * scale
     scores = (scores / SOFTCAP).tanh() * SOFTCAP if SOFTCAP else scores
     values = value[rows].float().where((slots < counts[:, None])[..., None, None], 0)
-    mixed = torch.einsum("hgbqk,bkhw->bqhgw", scores.where(visible, -torch.inf).softmax(-1), values)
+    scores = scores.where(visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks.float().view(*scores.shape[:2], 1, 1, 1))
+    mixed = torch.einsum("hgbqk,bkhw->bqhgw", (scores - total).exp(), values)
     output.copy_(mixed.reshape(output.shape))

@@ -85,6 +85,13 @@ class Placement(TorchFunctionMode):
         with self.gpu.setting(creates_on_device=bool(allocation_of(tensor))):
             return tensor.float().histc(*args, **kwargs).to(tensor.dtype)
 
+    def _register_post_accumulate_grad_hook(self, tensor, hook):  # torch leaves a mode while it runs `backward`
+        def in_this_mode(parameter):
+            with self, self.gpu.setting(creates_on_device=False):
+                hook(parameter)
+
+        return tensor.register_post_accumulate_grad_hook(in_this_mode)
+
     def _cpu(self, tensor):
         return self._to(tensor, CPU)
 

@@ -32,20 +32,26 @@ class AttentionContext(NamedTuple):
 current_attention = ContextVar[AttentionContext]("current_attention")
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float, sinks: Tensor | None
+) -> Tensor:
     """Stores the new keys and values if there is memory for them, and returns the attention output.
 
-    Tensors are [tokens, heads, head_dim]. A sliding window or soft cap of 0 means none.
+    Tensors are [tokens, heads, head_dim]. A sliding window or soft cap of 0 means none. `sinks` has a logit for each
+    head, which takes a share of the softmax and has no value.
     """
     metadata, memory, rows, may_use_kernel = current_attention.get()
     attend: Callable[..., Tensor] = attend_gathered
     if memory is not None:
+        if memory.shape[2:] != key.shape[1:]:  # a row has room for the keys of the widest layer
+            memory = memory.flatten(2)[..., : key.shape[1] * key.shape[2]].unflatten(2, key.shape[1:])
         memory[0, rows], memory[1, rows] = key, value
         key, value = memory
         if query.is_cuda and may_use_kernel:
             shape = query.shape[1], *key.shape[1:]
-            attend = _gpu_attention(query.device, query.dtype, shape, metadata.ends is not None, window, softcap)
-    return attend(metadata, query, key, value, scale, window, softcap)
+            is_tree, has_sinks = metadata.ends is not None, sinks is not None
+            attend = _gpu_attention(query.device, query.dtype, shape, is_tree, window, softcap, has_sinks)
+    return attend(metadata, query, key, value, scale, window, softcap, sinks)
 
 
 # Opaque to the compiler, so that one compiled layer serves scoring, prefill and decode, at any depth of any model.
@@ -57,6 +63,9 @@ def _attention_forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     attend = _attend_op if torch.compiler.is_compiling() else _attend
+    value_width = value.shape[-1]
+    if value_width < key.shape[-1]:  # as in latent attention
+        value = torch.nn.functional.pad(value, (0, key.shape[-1] - value_width))
     output = attend(
         query[0].transpose(0, 1).contiguous(),
         key[0].transpose(0, 1),
@@ -64,8 +73,9 @@ def _attention_forward(
         kwargs.get("scaling") or query.shape[-1] ** -0.5,
         kwargs.get("sliding_window") or 0,
         kwargs.get("softcap") or 0.0,
+        kwargs.get("s_aux"),
     )
-    return output[None], None
+    return output[None, ..., :value_width], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention_forward)
@@ -73,7 +83,13 @@ AttentionInterface.register(IMPLEMENTATION, _attention_forward)
 
 @cache
 def _gpu_attention(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int], is_tree: bool, window: int, softcap: float
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, int, int],
+    is_tree: bool,
+    window: int,
+    softcap: float,
+    has_sinks: bool = False,
 ) -> Callable[..., Tensor]:
     """Returns the Triton kernel if it runs on this GPU and passes a test, and else the plain torch attention.
 
@@ -90,7 +106,8 @@ def _gpu_attention(
         upload(rng.standard_normal((*size, width), np.float32), device).to(dtype)
         for size in ((tokens, heads), (2 * BLOCK, key_heads), (2 * BLOCK, key_heads))
     )
-    trial = metadata, query, key, value, width**-0.5, window, softcap
+    sinks = upload(np.linspace(0, 5, heads, dtype=np.float32), device).to(dtype) if has_sinks else None
+    trial = metadata, query, key, value, width**-0.5, window, softcap, sinks
     try:
         from evomerge.engine.native import attention_kernel
 

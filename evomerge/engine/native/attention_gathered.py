@@ -11,14 +11,21 @@ _MAX_KEYS = {"prefill": 1 << 14, "decode": 1 << 16}
 
 
 def attend_gathered(
-    metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+    metadata: AttentionMetadata,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns the attention output, on any device and differentiably. Tensors are [tokens, heads, head_dim]."""
     if window not in metadata.gathered:
         metadata.gathered[window] = _parts(metadata, window, query.dtype)
     queries = query.split([len(rows) * len(query) // len(metadata.rows) for rows, _ in metadata.gathered[window]])
     outputs = [
-        _attend_part(rows, mask, part, key, value, scale, softcap)
+        _attend_part(rows, mask, part, key, value, scale, softcap, sinks)
         for (rows, mask), part in zip(metadata.gathered[window], queries, strict=True)
     ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -46,18 +53,29 @@ def _parts(metadata: AttentionMetadata, window: int, dtype: torch.dtype) -> list
 
 
 def _attend_part(
-    rows: Tensor, mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float
+    rows: Tensor,
+    mask: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     blocks, (_, key_heads, width) = len(rows), key.shape
     key, value = (t.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2) for t in (key, value))
     # In decode, the query heads that share a KV head take the place of a block's tokens, so each key is read once.
     decoding = len(query) == blocks
     heads = query.view(blocks, key_heads, -1, width) if decoding else query.unflatten(0, (blocks, -1)).transpose(1, 2)
-    if softcap or (query.is_cuda and query.requires_grad):  # the fused backward pass is nondeterministic on a GPU
+    # The fused backward pass is nondeterministic on a GPU.
+    if softcap or sinks is not None or (query.is_cuda and query.requires_grad):
         key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
         scores = (heads @ key.mT).float() * scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        output = (scores + mask).softmax(-1).to(value.dtype) @ value
+        scores = scores + mask
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(heads.shape[1], -1, 1).expand(*scores.shape[:3], 1)], -1)
+        output = scores.softmax(-1)[..., : value.shape[2]].to(value.dtype) @ value
     else:
         output = torch.nn.functional.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
     return (output if decoding else output.transpose(1, 2)).reshape(query.shape).contiguous()

@@ -28,10 +28,17 @@ def tilings(row_bytes: int) -> list[Tiles]:
 
 
 def largest_tiles_that_fit(
-    metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float
+    metadata: AttentionMetadata,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tiles:
     """Returns the largest tiles that launch, found by trial because only the compiler knows their shared memory."""
-    arguments = metadata, query, key, value, scale, window, softcap
+    arguments = metadata, query, key, value, scale, window, softcap, sinks
     *larger, smallest = tilings(_padded(query.shape[2]) * query.dtype.itemsize)
     for tiles in larger:
         with suppress(triton.OutOfResources):
@@ -49,6 +56,7 @@ def attend_triton(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns the attention output from the Triton kernel. Tensors are [tokens, heads, head_dim]."""
     output = torch.empty_like(query)
@@ -56,11 +64,11 @@ def attend_triton(
     key_heads, tree = key.shape[1], metadata.ends is not None
     # A program takes a tile of tokens for one head or, in decode, one token for all heads that share a KV head.
     _attend[heads * tokens // tiles.queries if tree else key_heads * tokens,](
-        query, key, value, output, metadata.rows, metadata.counts, metadata.ends, metadata.positions,
+        query, key, value, output, metadata.rows, metadata.counts, metadata.ends, metadata.positions, sinks,
         metadata.rows.stride(0), metadata.first, scale,
         TREE=tree, WINDOW=window, SOFTCAP=softcap, HEADS=heads, KEY_HEADS=key_heads, WIDTH=width,
         PADDED_WIDTH=_padded(width), BLOCK=BLOCK, QUERIES=tiles.queries if tree else _padded(heads // key_heads),
-        KEYS=tiles.keys, num_warps=4, num_stages=tiles.stages,
+        KEYS=tiles.keys, KEY_STRIDE=key.stride(0), SINKS=sinks is not None, num_warps=4, num_stages=tiles.stages,
     )  # fmt: skip
     return output
 
@@ -71,9 +79,10 @@ def _padded(size: int) -> int:
 
 @triton.jit(do_not_specialize=["rows_stride", "first"])
 def _attend(
-    query, key, value, output, rows, counts, ends, positions, rows_stride, first, scale,
+    query, key, value, output, rows, counts, ends, positions, sinks, rows_stride, first, scale,
     TREE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
     WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    KEY_STRIDE: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     group: tl.constexpr = HEADS // KEY_HEADS
     lanes, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED_WIDTH)
@@ -93,12 +102,15 @@ def _attend(
     # Online softmax, as in FlashAttention: a running maximum, and sums that are relative to it.
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
+    if SINKS:
+        peak = tl.load(sinks + query_rows % HEADS).to(tl.float32)
+        total += 1.0
     mixed = tl.zeros([QUERIES, PADDED_WIDTH], tl.float32)
     for start in range(0, count, KEYS):
         slots = start + tl.arange(0, KEYS)
         listed = slots < count
         seen = tl.load(rows + block * rows_stride + slots, mask=listed, other=0)
-        where = (seen.to(tl.int64) * KEY_HEADS + key_head)[:, None] * WIDTH + columns[None, :]
+        where = (seen.to(tl.int64) * KEY_STRIDE + key_head * WIDTH)[:, None] + columns[None, :]
         k = tl.load(key + where, mask=listed[:, None] & in_width, other=0.0)
         v = tl.load(value + where, mask=listed[:, None] & in_width, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale

@@ -1,6 +1,7 @@
 """Implements the native backend, which merges each candidate, scores prefix trees, generates and takes gradients."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from evomerge.checkpoint.architecture import hf_config
+from evomerge.checkpoint.architecture import hf_config, long_rope_threshold
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.native.generation import TextGenerator
@@ -63,7 +64,7 @@ def start_native_backend(
     if not plan.spread and plan.kv_cache and plan.device.type == "cuda" and compare(use_graphs=False) is None:
         announce_fallback(WITHOUT_GRAPHS, f"with them, {reason}")
         return NativeBackend(sources, weight_cache, stop_checker, compiled, use_graphs=False)
-    log.warning("This model runs on the slower transformers backend, with no warm start: %s.", reason)
+    log.warning("This model runs on the slower transformers backend: %s.", reason)
     return None
 
 
@@ -76,7 +77,7 @@ class NativeBackend:
         self, sources: Sources, weight_cache: WeightCache, stop_checker: StopChecker, compiled: bool, use_graphs: bool
     ) -> None:
         self._sources, self._weight_cache, self._stop_checker = sources, weight_cache, stop_checker
-        device = self._plan.device
+        device, self._long_rope = self._plan.device, long_rope_threshold(hf_config(sources.config))
         self._layerwise = LayerwiseModel(sources.config, sources.template.naming, device, self._plan.dtype, compiled)
         self._on_demand = OnDemandWeights(self._layerwise, weight_cache)
         self._live = LiveWeights(self._layerwise, weight_cache)
@@ -90,6 +91,9 @@ class NativeBackend:
         """Returns False for images, a source that runs with its own config, and options such as beam search."""
         prompts = [request for shard in RequestsByKind(shards).shards_of(GenerateRequest) for request in shard]
         if any(model.owner for model in models) or any(request.multimodal for request in prompts):
+            return False
+        # LongRoPE chooses its factors by the longest sequence of a pass, so such a sequence must run alone.
+        if self._long_rope < math.inf and any(each.length > self._long_rope for shard in shards for each in shard):
             return False
         options = {request.options for request in prompts}
         return not any(unsupported_options(self._stop_checker.generation_config, each) for each in options)

@@ -63,7 +63,7 @@ class TextGenerator:
 
     def _scheduler(self, model: LazyModel, requests: list[GenerateRequest], sampler: Sampler) -> Scheduler:
         plan, layerwise = self._weights.weight_cache.plan, self._weights.layerwise
-        length = max(len(request.prompt) + request.max_tokens for request in requests)
+        length = max(request.length for request in requests)
         # Whatever the plan says, the KV cache must hold the longest sequence, however many layers the model has.
         least = (length + 1) * len(model.layers) * 2 * math.prod(layerwise.key_shape)
         if self._pool is None or len(self._pool) < least:

@@ -3,8 +3,7 @@
 Each tensor's gradient is reduced to a few numbers and freed before the next layer's is computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from evomerge.engine.native.scoring import ScoringPass, gather_logprobs, sort_re
 from evomerge.engine.native.weights import OnDemandWeights
 from evomerge.engine.requests import Gradient, GradientObjective, LoglikelihoodRequest
 from evomerge.merge import kernels
-from evomerge.merge.devices import upload
+from evomerge.merge.devices import deterministic, upload
 from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor
 
 
@@ -87,7 +86,7 @@ class GradientRunner:
             return _Recorded(leaves, hidden, scale, output)
 
         def backward(leaves: _Leaves, output: Tensor, grad: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-            with _deterministic():
+            with deterministic():
                 grads = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], grad, allow_unused=True)
             by_role = leaves.by_role(grads[len(inputs) :])
             # A merge weight's gradient is the tensor's gradient dotted with what that input adds to the tensor.
@@ -136,14 +135,3 @@ class GradientRunner:
 
         by_tensor = {key: grads.cpu().double().numpy() for key, grads in found.items()}
         return Gradient(value, by_tensor, torch.stack(scales[::-1]).cpu().double().numpy())
-
-
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    """Enables deterministic algorithms, because a GPU otherwise sums the gradients of shared rows in any order."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(torch.cuda.is_initialized(), warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])

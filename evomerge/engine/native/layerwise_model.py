@@ -63,6 +63,7 @@ class LayerwiseModel:
         self._stub = _LayerStub(len(layers))
         model.set_submodule(self._stack, nn.ModuleList([self._stub] * len(layers)))
 
+        self._outside_layers = set(model.state_dict())  # a checkpoint may hold more, such as a prediction head
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._embedding = names[model.get_input_embeddings().weight]
         self._head = names[model.get_output_embeddings().weight]
@@ -134,7 +135,7 @@ class LayerwiseModel:
         lazy_tensors = {self._names.target(self._naming.name(TensorKey(None, role)))[0]: lazy for role, lazy in ends}
         if self._head != self._embedding:
             del lazy_tensors[unused]
-        return {name: fetch(lazy) for name, lazy in lazy_tensors.items()}
+        return {name: fetch(lazy) for name, lazy in lazy_tensors.items() if name in self._outside_layers}
 
 
 class _StopForward(Exception):

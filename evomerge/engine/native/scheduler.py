@@ -48,7 +48,7 @@ class _Sequence:
 
     def random_numbers(self, sampler: Sampler) -> np.ndarray:
         """Returns a random number for each position, so that sampling is the same after a preemption."""
-        count = len(self.request.prompt) + self.request.max_tokens if sampler.do_sample else 0
+        count = self.request.length if sampler.do_sample else 0
         return np.random.default_rng(self.request.seed).random(count, np.float32)
 
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from evomerge.checkpoint.architecture import WINDOW_KEYS, config_for_layers
-from evomerge.engine import hf_backend
+from evomerge.checkpoint.architecture import WINDOW_KEYS, config_for_layers, is_causal_lm, layers_share_inputs
+from evomerge.engine.hf.generation import generate
+from evomerge.engine.hf.loading import load_hf_model
+from evomerge.engine.hf.scoring import score
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.generation import TextGenerator
 from evomerge.engine.native.layerwise_model import LayerwiseModel
@@ -17,7 +19,7 @@ from evomerge.engine.native.weights import LiveWeights
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
 from evomerge.engine.stop_checker import StopChecker
 from evomerge.engine.weight_cache import WeightCache
-from evomerge.errors import InputError, first_line
+from evomerge.errors import first_line
 from evomerge.merge.lazy import LazyLayer, LazyModel
 from evomerge.merge.sources import Sources
 
@@ -32,6 +34,10 @@ def compare_with_transformers(
 
     The comparison runs on the CPU if it does not fit the GPU.
     """
+    if not is_causal_lm(sources.config):
+        return "transformers cannot run its language model alone"
+    if layers_share_inputs(sources.config):
+        return "its layers share a KV cache, or have embeddings of their own"
     model = layers_of_each_kind(sources)
     plan = replace(plan, live=model.size * torch.float32.itemsize)
     if plan.device.type == "cuda" and 2 * plan.live + plan.working <= plan.total:  # transformers may copy it to load it
@@ -72,9 +78,9 @@ def _compare(
     prompts = [prompt] if plan.kv_cache else []
     stop_checker = StopChecker(stop_checker.tokenizer, {})
     try:
-        reference = hf_backend.load_hf_model(config, tensors, torch.float32, device_map=plan.device)
-        expected, _ = hf_backend.score(reference, requests, 1024)
-        expected_texts = hf_backend.generate(reference, prompts, stop_checker, 1024)
+        reference = load_hf_model(config, tensors, torch.float32, device_map=plan.device)
+        expected, _ = score(reference, requests, 1024)
+        expected_texts = generate(reference, prompts, stop_checker, 1024)
         del tensors, reference
         # The Triton kernel is checked separately, in the dtype that it will run in.
         weights = LiveWeights(
@@ -85,7 +91,7 @@ def _compare(
         found, _ = scorer.collect(scorer.launch(weights, [model]), 0)
         if TextGenerator(weights, stop_checker, use_graphs).begin(model, prompts)() != expected_texts:
             return "it does not generate the text that transformers does"
-    except (InputError, torch.OutOfMemoryError):
+    except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unfamiliar architecture can fail in any way
         return f"{type(error).__name__}: {first_line(error)}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.native.layerwise_model import BoundLayer, LayerwiseModel, Parameters
 from evomerge.engine.weight_cache import WeightCache
-from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor, numel
+from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor, keeps_float32, numel
 
 
 class OnDemandWeights:
@@ -72,7 +72,7 @@ class LiveWeights(OnDemandWeights):
         merged = {
             key: t
             for key, t in lazy_tensors.items()
-            if buffered and isinstance(t, MergedTensor) and weight_cache.is_computed(t)
+            if buffered and isinstance(t, MergedTensor) and weight_cache.is_computed(t) and not keeps_float32(t)
         }
         self._buffers = {
             k: old for k, old in self._buffers.items() if k in merged and old.lazy.shape == merged[k].shape

@@ -41,7 +41,7 @@ class VLMRunner:
             model.name_or_path = str(folder)
             self._model = HFMultimodalLM(model, batch_size=_BATCH)
 
-    def answer(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
+    def generate(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         """Returns a completion for each request, all of which must have images."""
         completions: dict[GenerateRequest, Completion] = {}
         for is_chat in (False, True):  # lm-eval cannot mix chat and plain prompts in one call
