@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from test_engine import GREEDY, assert_answers_as_stock, mixed_requests, requests, stock_likelihood
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from evomerge.checkpoint.restacking import check_movable
+from evomerge.engine.hf.loading import load_hf_model
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.requests import GenerateRequest, GradientRequest, LoglikelihoodRequest
 from evomerge.errors import InputError
@@ -121,6 +123,25 @@ def test_a_copy_is_exact_and_a_path_is_exact_or_refused(tmp_path, family):
         )
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [
+        ("diffllama", {}, "self_attn depends on its place"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}, "depends on its place"),
+    ],
+)
+def test_layers_that_depend_on_their_place_are_not_moved(model_type, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        check_movable(json.loads(AutoConfig.for_model(model_type, **TEXT | settings).to_json_string()))
+
+
+def test_a_path_whose_last_layer_transformers_would_change_is_refused(tmp_path):
+    save_family("Gemma 4", tmp_path)
+    path = LayerPath(name="path", ends="a", path=[Hop("a", layer) for layer in range(3)])
+    with pytest.raises(InputError, match="cannot have the layer_types"):
+        write(sources_of(tmp_path, "a"), tmp_path / "out", path)
+
+
 def check_blends_and_gradient(folder, family):
     load, asked = save_family(family, folder), mixed_requests(2)
     sources = sources_of(folder, "base", "a", "b")
@@ -174,6 +195,23 @@ def test_a_prediction_head_that_only_the_base_has_is_kept(tmp_path, family, name
     assert torch.equal(weights_in(out)[name], head)
     responses = run_model(engine_of(sources), MergeGraph.of(sources, [blend(0.7)]).result, asked)
     assert_answers_as_stock(responses, load(out), asked)
+
+
+@pytest.mark.parametrize("changes_weights", [False, True])
+def test_the_resident_model_is_loaded_once_unless_loading_changes_weights(planted, monkeypatch, changes_weights):
+    loads = []
+
+    def load(*arguments, **placement):
+        loads.append(model := load_hf_model(*arguments, **placement))
+        model.lm_head.weight.data[1] *= not changes_weights
+        return model
+
+    monkeypatch.setattr("evomerge.engine.engine.start_native_backend", lambda *_: None)
+    monkeypatch.setattr("evomerge.engine.hf.resident_model.load_hf_model", load)
+    sources = sources_of(planted, "base", "a", "b")
+    models = [MergeGraph.of(sources, [blend(weight)]).result for weight in (0.2, 0.9, 0.2)]
+    first, second, third = (output.responses for output in engine_of(sources).run(models, [requests(3)[0]]))
+    assert first == third != second and len(loads) == (3 if changes_weights else 1)
 
 
 def test_long_rope_takes_each_sequences_own_factors(tmp_path):

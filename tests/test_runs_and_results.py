@@ -298,7 +298,8 @@ def test_the_revision_of_an_adapters_base_counts(planted, base_of_adapter, monke
     monkeypatch.setattr(location, "_download", lambda *given: asked.append(given[:2]) or planted / "a")
     base_of_adapter(base_model_name_or_path="owner/base", revision="step100")
     base_of_adapter(base_model_name_or_path="/cache/models--owner--other/snapshots/abc123")
-    assert asked == [("owner/base", "step100"), ("owner/other", "abc123")]
+    unpinned = {each for each in asked if each[1] != "a"}  # later calls name the commit, which is the folder's name
+    assert unpinned == {("owner/base", "step100"), ("owner/other", "abc123")}
 
 
 @pytest.mark.parametrize("start", ["lora_ga", "astra", "OLoRA", "pissa_niter_4", "tomorrows"])

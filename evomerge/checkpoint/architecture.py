@@ -42,6 +42,7 @@ KEYS_THAT_CHANGE_THE_ARITHMETIC = (
     "num_experts_per_tok",
 )
 _PER_LAYER_LISTS = ("layer_types", "no_rope_layers", "mlp_layer_types")
+_PER_LAYER_NAME = re.compile(r"layer_(?!ids|ind)|layers_|_layer$|_types$")  # and not a list of layers' indices
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _SHARED_INPUTS = ("num_kv_shared_layers", "hidden_size_per_layer_input")
 # Each ties what a layer does to its index in a way that a config cannot restate for a new order.
@@ -174,12 +175,23 @@ def needs_eager_attention(config: Any) -> bool:
     return bool(getattr(config, "attn_logit_softcapping", None))
 
 
+def per_layer_keys(config: dict[str, Any]) -> list[str]:
+    """Returns the keys of a config that hold a value for each layer, such as `layer_types`."""
+
+    def is_per_layer(key: str, value: Any) -> bool:
+        is_flat = isinstance(value, list) and all(isinstance(each, int | float | str | None) for each in value)
+        return is_flat and len(value) == stated_depth(config) and bool(_PER_LAYER_NAME.search(key))
+
+    known = [key for key in _PER_LAYER_LISTS if config.get(key)]
+    return known + sorted(key for key, value in config.items() if key not in known and is_per_layer(key, value))
+
+
 def with_layer_lists(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the config with the per-layer lists, such as `layer_types`, that transformers would derive for it."""
     if config.get("model_type") in _UNIFORM_FAMILIES or "layer_types" in config:
         return config
     derived = hf_config(config).to_dict()
-    return config | {key: derived[key] for key in (*_PER_LAYER_LISTS, "mlp_only_layers") if key in derived}
+    return config | {key: derived[key] for key in (*per_layer_keys(derived), "mlp_only_layers") if key in derived}
 
 
 def hf_config(config: dict[str, Any]) -> Any:
@@ -197,7 +209,7 @@ def hf_config(config: dict[str, Any]) -> Any:
 
 def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:
     """Returns the config values that can set this layer apart from the others, such as its attention type."""
-    traits = [(key, config[key][layer]) for key in _PER_LAYER_LISTS if config.get(key)]
+    traits = [(key, config[key][layer]) for key in per_layer_keys(config) if layer < len(config[key])]
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) > 1:
         dense = layer in (config.get("mlp_only_layers") or ()) or (layer + 1) % config.get("decoder_sparse_step", 1)
         traits.append(("mlp_only_layers", bool(dense)))
@@ -207,13 +219,9 @@ def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:
     return tuple(traits)
 
 
-def check_movable(config: dict[str, Any]) -> None:
-    """Raises if a config cannot describe this model with its layers in another order."""
-    for key in _IMMOVABLE:
-        if config.get(key):
-            raise InputError(f"its layers cannot be reordered, because its config sets {key}")
-    if stated_depth(config) is None:
-        raise InputError("its layers cannot be reordered, because its config does not state their number")
+def immovable_key(config: dict[str, Any]) -> str | None:
+    """Returns a key of the config that is known to tie its layers to their places, if it sets one."""
+    return next((key for key in _IMMOVABLE if config.get(key)), None)
 
 
 def config_for_layers(config: dict[str, Any], layers: Sequence[LayerConfig]) -> dict[str, Any]:

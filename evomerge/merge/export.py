@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from evomerge.checkpoint.restacking import check_expressible
 from evomerge.checkpoint.tensors import StoredTensor
 from evomerge.checkpoint.writing import write_checkpoint
 from evomerge.errors import InputError
@@ -22,6 +23,8 @@ def export(
 ) -> None:
     """Writes a model whose hop scales are folded in, as a checkpoint. `extra_files` are put beside the weights."""
     template = sources.template_for(model)
+    if template is not sources.template:
+        check_expressible(template.config)
     by_key = dict(model.items())
     config, lazy_tensors = template.whole(by_key)
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from evomerge.checkpoint.architecture import check_movable, is_before_the_layers
+from evomerge.checkpoint.architecture import is_before_the_layers
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.loading import open_sources
+from evomerge.checkpoint.restacking import check_movable
 from evomerge.errors import InputError, error_context
 from evomerge.merge.blending import resolve_blend
 from evomerge.merge.lazy import LazyLayer, LazyModel

@@ -37,7 +37,8 @@ def load_hf_model(config: dict[str, Any], tensors: dict[str, Tensor], dtype: tor
     if report["missing_keys"]:
         missing = min(report["missing_keys"])
         raise InputError(f"the checkpoints lack {missing}, which a {model_config.model_type} model needs")
-    return model
+    # Computed buffers, such as RoPE's frequencies, may still be on the host.
+    return model.to(device) if isinstance(device := placement.get("device_map"), torch.device) else model
 
 
 def spread_placement(plan: MemoryPlan) -> dict[str, Any]:

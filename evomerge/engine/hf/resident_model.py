@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -30,15 +30,13 @@ class ResidentModel:
         for name in self._loaded:
             if (target := self.names.target(name)[0]) in self._state:
                 self.parts.setdefault(target, []).append(name)
-        known = {id(parameter) for target in self.parts for parameter in self.parameters_of(target).values()}
-        self._knows_every_weight = known.issuperset(map(id, self._state.values()))
         self._versions = self._current_versions()
 
     def accepts(self, template: Source, model: LazyModel) -> bool:
         """Returns whether `update` can give this model. It cannot once a forward pass has changed the weights."""
         config, named = _checkpoint(template, model)
         is_alike = config == self._config and named.keys() == self._loaded.keys()
-        return is_alike and self._knows_every_weight and self._versions == self._current_versions()
+        return is_alike and self._versions == self._current_versions() and self._loads_as_transformers_does
 
     def update(self, model: LazyModel) -> None:
         """Overwrites the parameters in which this model differs from the one before."""
@@ -52,7 +50,7 @@ class ResidentModel:
             if is_stored_alike and isinstance(lazy, MergedTensor) and cache.is_computed(lazy):
                 jobs.append((lazy, parameter.detach()))
             else:
-                for name, value in self.names.convert({name: cache.tensor(named[name]) for name in names}).items():
+                for name, value in self._converted(names, named).items():
                     self._state[name].copy_(value)
         cache.blend_into(jobs)
         self._loaded, self._versions = named, self._current_versions()
@@ -76,6 +74,20 @@ class ResidentModel:
                     layer = self.module.get_submodule(name.removesuffix(".weight"))
                     hooks.enter_context(layer.register_forward_pre_hook(partial(_scale_input, scale)))
             yield
+
+    @cached_property
+    def _loads_as_transformers_does(self) -> bool:
+        """Returns whether `update` would give every weight the value that `from_pretrained` gave it."""
+        unchecked = set(map(id, self._state.values()))
+        for names in self.parts.values():
+            for name, value in self._converted(names, self._loaded).items():
+                if not torch.equal(self._state[name], value.to(self._state[name].dtype)):
+                    return False
+                unchecked.discard(id(self._state[name]))
+        return not unchecked
+
+    def _converted(self, names: list[str], named: dict[str, LazyTensor]) -> dict[str, Tensor]:
+        return self.names.convert({name: self._weight_cache.tensor(named[name]) for name in names})
 
     def _own_copy(self, lazy: LazyTensor) -> Tensor:
         tensor = self._weight_cache.tensor(lazy)

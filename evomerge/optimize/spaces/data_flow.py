@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.checkpoint.architecture import check_movable, scale_folding
+from evomerge.checkpoint.architecture import scale_folding
+from evomerge.checkpoint.restacking import check_movable
 from evomerge.engine.requests import Gradient
 from evomerge.errors import InputError
 from evomerge.merge.folding import STREAM_RANGE
