@@ -19,4 +19,6 @@ def unquantised(location: Location) -> Location:
     """Returns the original of a bitsandbytes copy, by the suffix that such copies have, or else the same location."""
     if (name := _BITSANDBYTES_SUFFIX.sub("", str(location))) == str(location):
         return location
+    if location.path and location.path.is_dir() and not is_quantised(location):  # it was dequantised in place
+        return location
     return Location(hub=name) if location.hub else Location(path=Path(name))
