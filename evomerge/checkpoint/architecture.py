@@ -133,7 +133,7 @@ def is_causal_lm(config: dict[str, Any]) -> bool:
     """Returns whether transformers has a causal language model for this config."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    return type(hf_config(config)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return _config_class(config) in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def writes_text(architecture: str) -> bool:
@@ -196,15 +196,19 @@ def with_layer_lists(config: dict[str, Any]) -> dict[str, Any]:
 
 def hf_config(config: dict[str, Any]) -> Any:
     """Returns the transformers config object for the contents of a `config.json`. No remote code is run."""
+    with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers decode values such as infinity
+        (file := Path(folder, "config.json")).write_text(json.dumps(config))
+        return _config_class(config).from_json_file(file)
+
+
+def _config_class(config: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
     if config.get("model_type") not in CONFIG_MAPPING:
         raise InputError(
             f"transformers does not know the model type '{config.get('model_type')}'; no remote code is run"
         )
-    with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers decode values such as infinity
-        (file := Path(folder, "config.json")).write_text(json.dumps(config))
-        return CONFIG_MAPPING[config["model_type"]].from_json_file(file)
+    return CONFIG_MAPPING[config["model_type"]]
 
 
 def layer_config(config: dict[str, Any], layer: int) -> LayerConfig:

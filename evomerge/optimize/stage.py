@@ -12,6 +12,7 @@ from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import MethodName, SavedMerge, SavedStage, Unchanged, validate_parameters
 from evomerge.optimize.optimizers import OPTIMIZERS
 
+BUDGET_KEYS = ("candidates", "minutes")
 KEYS_OF_SPACE = {
     "parameters": {"method", "normalize", "genes", "bounds", "freeze", "filters", "smooth", "parameters", "screening"},
     "data_flow": {"order", "repeats", "scaling", "max_layers"},

@@ -14,7 +14,7 @@ from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFlo
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import check_inputs, graph_faults
 from evomerge.optimize.optimizers import OPTIMIZERS
-from evomerge.optimize.stage import KEYS_OF_SPACE, Stage
+from evomerge.optimize.stage import BUDGET_KEYS, KEYS_OF_SPACE, Stage
 
 BASE = "base"
 MAX_MODELS_OR_STAGES = 256  # the limit on the number of models, and on the number of stages
@@ -79,7 +79,7 @@ class Recipe(Settings):
     def is_default_search(self) -> bool:
         """Returns whether the stages equal the default stage in all but name and budget."""
         ours, default = (each.resolved_stages() for each in (self, self.model_copy(update={"stages": None})))
-        unimportant = {"name", "candidates", "minutes"}
+        unimportant = {"name", *BUDGET_KEYS}
         return [stage.model_dump(exclude=unimportant) for stage in ours] == [default[0].model_dump(exclude=unimportant)]
 
     def with_defaults(self) -> dict[str, Any]:

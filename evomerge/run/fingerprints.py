@@ -13,9 +13,8 @@ from evomerge.checkpoint.location import Location, fingerprint_files
 from evomerge.fitness.lm_eval_task import LmEvalTask, hash_row
 from evomerge.fitness.task import Task
 from evomerge.optimize.plan import SearchPlan
+from evomerge.optimize.stage import BUDGET_KEYS
 from evomerge.recipe.recipe import Recipe
-
-_BUDGETS = {"candidates", "minutes"}
 
 
 def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
@@ -24,8 +23,8 @@ def fingerprints(recipe: Recipe, plan: SearchPlan) -> dict[str, Any]:
     They include no path, so that a project can move, and no budget.
     """
     filled = recipe.model_copy(update={"stages": recipe.resolved_stages()})
-    settings = filled.model_dump(exclude_defaults=True, exclude={"base", "models", *_BUDGETS})
-    settings["stages"] = [{key: stage[key] for key in stage if key not in _BUDGETS} for stage in settings["stages"]]
+    settings = filled.model_dump(exclude_defaults=True, exclude={"base", "models", *BUDGET_KEYS})
+    settings["stages"] = [{key: stage[key] for key in stage if key not in BUDGET_KEYS} for stage in settings["stages"]]
     tasks = plan.every_task()
     names = [task.name for task in tasks]
     labels = [name if names.index(name) == place else f"{name} ({place + 1})" for place, name in enumerate(names)]

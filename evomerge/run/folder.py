@@ -19,6 +19,7 @@ from evomerge.checkpoint.tensors import read_json
 from evomerge.checkpoint.writing import check_unused, new_folder
 from evomerge.errors import InputError, error_context
 from evomerge.merge.saved import SavedMerge
+from evomerge.optimize.stage import BUDGET_KEYS
 from evomerge.run.history import History, to_json
 from evomerge.runtime.sqlite_cache import SqliteCache
 
@@ -190,13 +191,13 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _budgets(recipe: dict[str, Any]) -> list[Any]:
-    return [(part.get("candidates"), part.get("minutes")) for part in (recipe, *recipe["stages"])]
+    return [[*map(part.get, BUDGET_KEYS)] for part in (recipe, *recipe["stages"])]
 
 
 def _without_paths(value: Any) -> Any:
     """Returns the value without its paths and budgets. A reward keeps the name of its function."""
     if isinstance(value, dict):
-        return {key: _without_paths(value[key]) for key in value if key not in ("path", "candidates", "minutes")}
+        return {key: _without_paths(value[key]) for key in value if key not in ("path", *BUDGET_KEYS)}
     if isinstance(value, list):
         return [_without_paths(each) for each in value]
     return value.partition(".py:")[2] if isinstance(value, str) and value.startswith(("/", "../")) else value

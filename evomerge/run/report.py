@@ -14,7 +14,7 @@ from evomerge.checkpoint.tensors import read_json
 from evomerge.errors import InputError, error_context
 from evomerge.merge.saved import Blend, Coefficient, LayerPath, SavedMerge, SavedStage
 from evomerge.run import figures
-from evomerge.run.folder import CANDIDATES, STEPS, read_state
+from evomerge.run.folder import CANDIDATES, RESULT, STEPS, read_state
 from evomerge.run.history import read_lines
 
 REPORT = "report.html"
@@ -23,7 +23,7 @@ REPORT = "report.html"
 def write_report(folder: Path) -> Path:
     """Writes the report of a finished or running search into its run folder, and returns its path."""
     state = read_state(folder)
-    result = read_json(folder / "result.json") if state.get("finished") and (folder / "result.json").exists() else None
+    result = read_json(folder / RESULT) if state.get("finished") and (folder / RESULT).exists() else None
     steps: tuple[SavedStage, ...] = ()
     with suppress(InputError):  # merge.yaml may be missing or damaged; the search will write it again
         steps = SavedMerge.read(folder / "merge.yaml").stages

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.hf.resident_model import ResidentModel
 from evomerge.engine.hf.scoring import score, scoring_batches
 from evomerge.engine.requests import Gradient, GradientRequest
 from evomerge.engine.weight_cache import WeightCache
+from evomerge.engine.weight_gradients import WeightGradients
 from evomerge.merge import kernels
 from evomerge.merge.devices import deterministic, upload
 from evomerge.merge.lazy import LazyModel, MergedTensor
@@ -24,13 +24,13 @@ def compute_gradient(
 
     Each parameter's gradient is reduced to one number for each input as soon as it is complete, and is then freed.
     """
-    plan, kernel = weight_cache.plan, kernels.Kernel(kernels.weight_gradient, False)
+    plan = weight_cache.plan
     merged = {
         resident.checkpoint_name(key): (key, lazy)
         for key, lazy in model.items()
         if isinstance(lazy, MergedTensor) and weight_cache.is_computed(lazy)
     }
-    found: dict[TensorKey, Tensor] = {}
+    found = WeightGradients(weight_cache, kernels.Kernel(kernels.weight_gradient, False))
 
     def reduce(names: list[str], parameters: dict[str, Tensor], _: Tensor) -> None:
         grads = {name: each.grad for name, each in parameters.items() if each.grad is not None}
@@ -38,10 +38,7 @@ def compute_gradient(
             return
         is_converted = resident.names.target(names[0])[1]
         by_name = resident.names.revert(grads) if is_converted else dict(zip(names, grads.values(), strict=True))
-        wanted = [name for name in names if name in merged]
-        jobs = [(merged[name][1], by_name[name].contiguous()) for name in wanted]
-        for name, parts in zip(wanted, weight_cache.run_kernel(kernel, jobs), strict=True):
-            found[merged[name][0]] = found.get(merged[name][0], 0) + torch.stack(parts).sum(0)
+        found.add({merged[name][0]: (merged[name][1], by_name[name]) for name in names if name in merged})
         for each in parameters.values():
             each.grad = None
 
@@ -62,6 +59,5 @@ def compute_gradient(
                 values, _ = batch.log_probabilities(resident.module)
             if values.requires_grad:
                 values.backward(torch.from_numpy(grads[batch.owners]).to(values))
-    by_tensor = {key: each.cpu().double().numpy() for key, each in found.items()}
     by_layer = np.zeros(len(scales)) if scales.grad is None else scales.grad.cpu().double().numpy()
-    return Gradient(value, by_tensor, by_layer)
+    return Gradient(value, found.by_tensor(), by_layer)

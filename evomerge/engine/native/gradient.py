@@ -17,6 +17,7 @@ from evomerge.engine.native.layerwise_model import BoundLayer
 from evomerge.engine.native.scoring import ScoringPass, gather_logprobs, sort_requests
 from evomerge.engine.native.weights import OnDemandWeights
 from evomerge.engine.requests import Gradient, GradientObjective, LoglikelihoodRequest
+from evomerge.engine.weight_gradients import WeightGradients
 from evomerge.merge import kernels
 from evomerge.merge.devices import deterministic, upload
 from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor
@@ -74,7 +75,7 @@ class GradientRunner:
         order = sort_requests(requests)
         scoring = ScoringPass([requests[i] for i in order], 1 << 30, plan.logit_rows, plan.device)
         (chunk,) = scoring.chunks
-        found: dict[TensorKey, Tensor] = {}
+        found = WeightGradients(self._weights.weight_cache, self._weight_gradient)
 
         def record(depth: int, layer: LazyLayer, hidden: Tensor) -> _Recorded:
             leaves, hidden = _Leaves(self._weights, depth, layer.lazy_tensors), hidden.detach().requires_grad_()
@@ -89,14 +90,7 @@ class GradientRunner:
             with deterministic():
                 grads = torch.autograd.grad(output, [*inputs, *leaves.tensors.values()], grad, allow_unused=True)
             by_role = leaves.by_role(grads[len(inputs) :])
-            # A merge weight's gradient is the tensor's gradient dotted with what that input adds to the tensor.
-            with torch.no_grad():
-                jobs = [(leaves.merged[role], tensor_grad.contiguous()) for role, tensor_grad in by_role.items()]
-                for role, parts in zip(
-                    by_role, self._weights.weight_cache.run_kernel(self._weight_gradient, jobs), strict=True
-                ):
-                    key = TensorKey(leaves.depth, role)
-                    found[key] = found.get(key, 0) + torch.stack(parts).sum(0)
+            found.add({TensorKey(leaves.depth, role): (leaves.merged[role], each) for role, each in by_role.items()})
             return grads[: len(inputs)]
 
         with torch.enable_grad():
@@ -133,5 +127,4 @@ class GradientRunner:
             if entered.requires_grad:
                 backward(ends, entered, grad)
 
-        by_tensor = {key: grads.cpu().double().numpy() for key, grads in found.items()}
-        return Gradient(value, by_tensor, torch.stack(scales[::-1]).cpu().double().numpy())
+        return Gradient(value, found.by_tensor(), torch.stack(scales[::-1]).cpu().double().numpy())
