@@ -1,6 +1,7 @@
 """Current families, as tiny random models, against stock transformers."""
 
 import json
+import random
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from test_engine import GREEDY, assert_answers_as_stock, mixed_requests, request
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from evomerge.checkpoint.restacking import check_movable
+from evomerge.engine.hf import scoring
+from evomerge.engine.hf.batching import padded
 from evomerge.engine.hf.loading import load_hf_model
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.requests import GenerateRequest, GradientRequest, LoglikelihoodRequest
@@ -175,6 +178,25 @@ def test_on_a_gpu(tmp_path, gpu, family):
     assert set(take_fallbacks()) <= {WITHOUT_GRAPHS}  # routing among experts waits for the GPU
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in NATIVE])
+@pytest.mark.usefixtures("each_device")
+def test_choices_and_examples_share_their_prefixes_on_the_transformers_backend(tmp_path, monkeypatch, family):
+    load, rng, tokens = save_family(family, tmp_path), random.Random(0), []
+
+    def draw(least, most):
+        return tuple(rng.choices(range(2, 40), k=rng.randint(least, most)))
+
+    contexts = [opening + draw(12, 15) for opening in ((), draw(70, 70)) for _ in range(4)]
+    choices = [draw(1, 4) for _ in range(5)]
+    asked = [LoglikelihoodRequest(context + choice, len(choice)) for context in contexts for choice in choices]
+    sources = sources_of(tmp_path, "a")
+    engine = engine_of(sources, chunk_tokens=512)
+    assert_answers_as_stock(run_model(engine, sources.models["a"], asked), load(tmp_path / "a"), asked)
+    monkeypatch.setattr(scoring, "padded", lambda rows, *rest: tokens.extend(map(len, rows)) or padded(rows, *rest))
+    run_model(engine, sources.models["a"], asked)
+    assert sum(tokens) < sum(request.length for request in asked) / 4
+
+
 @pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3-VL", "Gemma 4 E2B", "Granite 4"])
 def test_a_search_has_its_warm_start(tmp_path, search, family):
     load = save_family(family, tmp_path)
@@ -211,7 +233,7 @@ def test_the_resident_model_is_loaded_once_unless_loading_changes_weights(plante
     sources = sources_of(planted, "base", "a", "b")
     models = [MergeGraph.of(sources, [blend(weight)]).result for weight in (0.2, 0.9, 0.2)]
     first, second, third = (output.responses for output in engine_of(sources).run(models, [requests(3)[0]]))
-    assert first == third != second and len(loads) == (3 if changes_weights else 1)
+    assert first == third != second and len(loads) == (4 if changes_weights else 1)  # one is a trial
 
 
 def test_long_rope_takes_each_sequences_own_factors(tmp_path):

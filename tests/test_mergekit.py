@@ -24,7 +24,7 @@ merge_method: task_arithmetic
 base_model: ./base
 parameters: {weight: 0.25, normalize: no, int8_mask: true}
 dtype: bfloat16
-name: my-merge
+author: my-merge
 dtype: torch.float32
 chat_template: chatml
 """
@@ -41,7 +41,7 @@ def applied(planted, cli):
 
 def test_an_untidy_config_with_filters_and_gradients(planted, applied):
     warnings = applied(UNTIDY)
-    assert "Ignoring the key 'name'" in warnings and "no effect where they stand, as in mergekit: density" in warnings
+    assert "Ignoring the key 'author'" in warnings and "no effect where they stand, as in mergekit: density" in warnings
     base, a, b, out = (tiny.load(planted / name).state_dict() for name in ("base", "a", "b", "out"))
     for name, start in base.items():
         weight = int(name.split(".")[2]) / 2 if "mlp" in name else 0.3

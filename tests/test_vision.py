@@ -1,13 +1,18 @@
 """A vision-language model's language model is merged, and the rest is kept."""
 
 import json
+import shutil
+from functools import partial
 
 import lm_eval
 import pytest
 import tiny
 import torch
+import transformers
 from lm_eval.tasks import TaskManager
 from parts import blend_of, sources_of, write
+from peft import LoraConfig, get_peft_model
+from test_families import FAMILIES, TEXT, save_family
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from evomerge.merge.saved import Hop, LayerPath
@@ -47,9 +52,55 @@ def test_the_language_model_is_merged_and_the_tower_is_kept(planted, family):
     assert out(**inputs).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("chat", [False, True])
-def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, search, cli, chat):
-    tiny.save_seeing(tiny.load(planted / "b"), planted / "seeing")
+def save_llava(folder):
+    tiny.save_seeing(tiny.load(folder / "b"), folder / "seeing")
+
+
+def save_with_processor(folder, model_type, text, tower, tokens, ids, make_processor):
+    """Replaces the planted models by vision-language ones. `ids` maps keys of the config to added tokens."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer = type(tokenizer)(
+        tokenizer_object=tokenizer.backend_tokenizer, eos_token="</s>", pad_token="</s>", extra_special_tokens=tokens
+    )
+    ids = {key: tokenizer.convert_tokens_to_ids(tokens[name]) for key, name in ids.items()}
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=TEXT | text | {"vocab_size": len(tokenizer)}, vision_config=tower, **ids
+    )
+    config.mm_tokens_per_image = 4
+    base = tiny.perturbed(AutoModelForImageTextToText.from_config(config).requires_grad_(False), 0.1, 0)
+    for seed, name in enumerate(["base", "a", "b", "seeing"]):
+        shutil.rmtree(folder / name, ignore_errors=True)
+        tiny.perturbed(base, 0.05 * bool(seed), seed, only="language_model").save_pretrained(folder / name)
+        make_processor(tokenizer).save_pretrained(folder / name)
+
+
+def save_gemma(folder):
+    tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+    pictures, template = (
+        transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8}),
+        tiny.SEEING_TEMPLATE.replace("<image>", "<boi>"),
+    )
+    make = partial(transformers.Gemma3Processor, pictures, chat_template=template, image_seq_length=4)
+    save_with_processor(folder, "gemma3", {}, tiny.VISION, tokens, {f"{name}_index": name for name in tokens}, make)
+
+
+def save_qwen(folder):
+    pytest.importorskip("torchvision")
+    tokens = {f"{name}_token": f"<|{name}|>" for name in ("image", "video", "vision_start", "vision_end")}
+    make = partial(
+        transformers.Qwen3VLProcessor,
+        transformers.Qwen2VLImageProcessor(patch_size=2, size={"shortest_edge": 64, "longest_edge": 64}),
+        video_processor=transformers.Qwen3VLVideoProcessor(),
+        chat_template=tiny.SEEING_TEMPLATE.replace("<image>", "<|vision_start|><|image|><|vision_end|>"),
+    )
+    save_with_processor(folder, *FAMILIES["Qwen3.5"], tokens, {f"{name}_id": name for name in tokens}, make)
+
+
+@pytest.mark.parametrize(
+    ("save", "chat"), [(save_llava, False), (save_llava, True), (save_gemma, True), (save_qwen, True)]
+)
+def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, search, cli, save, chat):
+    save(planted)
     files = tiny.write_pictures(planted / "pictures", 10)
     rows = [row | {"file": str(file)} for row, file in zip(tiny.random_rows(10), files, strict=True)]
     functions = "doc_to_image: !function seen.picture\nprocess_results: !function seen.grade\n"
@@ -60,7 +111,8 @@ def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, sear
     tasks = [{"name": "look", "chat": chat}, {"name": "prose", "limit": 20}]
     recipe = tiny.write_recipe(planted, ["a", "seeing"], tasks, stages=[stage], holdout=0)
     run = search(recipe)
-    assert len({line["scores"]["look"] for line in run.history}) > 1 and "transformers backend" not in run.output.err
+    assert len({line["scores"]["look"] for line in run.history}) > 1
+    assert ("transformers backend" in run.output.err) == (save is save_qwen)
     (ours,) = json.loads(cli("eval", recipe, run.folder, "--json").out).values()
     theirs = lm_eval.simple_evaluate(
         "hf-multimodal", {"pretrained": str(run.folder / "model")}, ["look"], device="cpu", batch_size=1,
@@ -68,4 +120,19 @@ def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, sear
         log_samples=False,
     )  # fmt: skip
     assert ours["look"] == pytest.approx(theirs["results"]["look"]["letters,none"])
-    assert "not a vision-language model" in cli("check", tiny.write_recipe(planted, "ab", ["look"]), fails=True).err
+    if save is save_llava:
+        assert "not a vision-language" in cli("check", tiny.write_recipe(planted, "ab", ["look"]), fails=True).err
+
+
+@pytest.mark.parametrize("family", ["Qwen2.5-VL", "Qwen3.5"])
+def test_towers_that_differ_are_blended_and_an_adapter_may_change_one(tmp_path, cli, family):
+    load_family = save_family(family, tmp_path)
+    settings = LoraConfig(r=2, target_modules=["qkv", "q_proj"], init_lora_weights=False)
+    adapted = get_peft_model(load_family(tmp_path / "base"), settings)
+    adapted.save_pretrained(tmp_path / "lora")
+    models = [{"model": "./a", "parameters": {"weight": 3}}, {"model": "./lora", "parameters": {"weight": 1}}]
+    (tmp_path / "config.yml").write_text(json.dumps({"merge_method": "linear", "models": models}))
+    cli("apply", tmp_path / "config.yml", "--out", tmp_path / "out")
+    a, b = load_family(tmp_path / "a").state_dict(), adapted.merge_and_unload().state_dict()
+    expected = {name: 0.75 * a[name] + 0.25 * b[name] for name in a}
+    torch.testing.assert_close(load_family(tmp_path / "out").state_dict(), expected)

@@ -8,9 +8,10 @@ from jinja2 import TemplateError
 from evomerge.checkpoint.architecture import hf_config, with_defaults
 from evomerge.checkpoint.aux_files import PROCESSOR_FILES, AuxFiles
 from evomerge.checkpoint.compatibility import check_shapes
+from evomerge.checkpoint.layout import in_memory_layout
 from evomerge.checkpoint.output import UNION, Output
-from evomerge.checkpoint.source import Source
-from evomerge.checkpoint.tensors import TensorKey, is_head
+from evomerge.checkpoint.source import Source, SourceTensor, VLMParts
+from evomerge.checkpoint.tensors import TOWERS, TensorKey, is_head
 from evomerge.checkpoint.tokenizer_union import extend_tokenizer
 from evomerge.checkpoint.vocabulary import Vocabularies
 from evomerge.errors import InputError, suggestion
@@ -26,7 +27,8 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
     """
     like = str(output.like)
     tokenizer_source = like if output.tokenizer in (None, UNION) else str(output.tokenizer)
-    sources = _untie_heads(_with_prediction_head(sources, base))
+    sources = _untie_heads(_with_prediction_head(_in_one_layout(sources), base))
+    sources = _with_towers(sources, sources[like]) if output.merge_towers else sources
     template, vocabularies = _with_tokenizer_of(sources[like], sources[tokenizer_source]), Vocabularies(sources)
     if output.tokenizer == UNION or output.tokens:
         others = list(sources.values()) if output.tokenizer == UNION else []
@@ -42,6 +44,30 @@ def align(sources: dict[str, Source], output: Output, base: str | None) -> dict[
         template = template._replace(config=config, tensors=sources[like].tensors)
     check_shapes(sources)
     return sources | {like: _with_overrides(_with_chat_template(template, sources, output), output)}
+
+
+def _in_one_layout(sources: dict[str, Source]) -> dict[str, Source]:
+    """If some sources store each expert alone and others stack them, stacks those of all."""
+    layouts = {frozenset(key.role for key in each.tensors if key.layer is not None) for each in sources.values()}
+    if len(layouts) == 1 or len({each.config.get("model_type") for each in sources.values()}) > 1:
+        return sources
+    return {
+        name: source._replace(tensors=in_memory_layout(source.config, source.naming, source.tensors))
+        for name, source in sources.items()
+    }
+
+
+def _with_towers(sources: dict[str, Source], like: Source) -> dict[str, Source]:
+    """Adds each source's towers to the tensors that are merged. A text model gets those of `like`."""
+    if like.vlm is None:
+        raise InputError("output.merge_towers: `output.like` is not a vision-language model")
+
+    def towers(vlm: VLMParts) -> dict[TensorKey, SourceTensor]:
+        return {TensorKey(None, TOWERS + name): tensor for name, tensor in vlm.non_text_tensors.items()}
+
+    return {
+        name: each._replace(tensors={**each.tensors, **towers(each.vlm or like.vlm)}) for name, each in sources.items()
+    }
 
 
 def _with_prediction_head(sources: dict[str, Source], base: str | None) -> dict[str, Source]:

@@ -119,6 +119,11 @@ def long_rope_threshold(config: Any) -> float:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
+def pads_to_chunks(config: Any) -> bool:
+    """Returns whether the model has gated delta layers, which pad even a few tokens to `chunk_size` unless told one."""
+    return hasattr(config.get_text_config(), "linear_key_head_dim")
+
+
 def layers_share_inputs(config: dict[str, Any]) -> bool:
     """Returns whether some layers read an embedding of their own, or another layer's KV cache."""
     return any(config.get(key) for key in _SHARED_INPUTS)

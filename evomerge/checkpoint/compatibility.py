@@ -1,9 +1,13 @@
 """Checks from their tensor headers and configs whether sources can be merged."""
 
+import re
+
 from evomerge.checkpoint.architecture import KEYS_THAT_CHANGE_THE_ARITHMETIC, hf_config
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.errors import InputError
+
+_HARMLESS = re.compile(r"_token_id$|dtype$|_version$|name_or_path$|^(use_cache|vocab_size|architectures)$")
 
 
 def check_shapes(sources: dict[str, Source]) -> None:
@@ -30,7 +34,7 @@ def check_same_depth(depths: dict[str, int]) -> None:
         raise InputError(f"blending needs equally many layers, but {listed}. A data_flow stage can join them")
 
 
-def check_configs_agree(sources: dict[str, Source]) -> None:
+def check_configs_agree(sources: dict[str, Source], setting: str = "`output: {like: NAME}`") -> None:
     """Raises if the sources' configs differ in a setting that changes what the same weights compute."""
     (first_name, first), *others = sources.items()
     for name, source in others:
@@ -38,12 +42,15 @@ def check_configs_agree(sources: dict[str, Source]) -> None:
             key, (expected, found) = next(iter(conflicts.items()))
             raise InputError(
                 f"{key} is {expected} in '{first_name}' but {found} in '{name}'. "
-                "Set `output: {like: NAME}` to say whose config the merge takes"
+                f"Set {setting} to say whose config the merge takes"
             )
 
 
 def config_conflicts(*pair: Source) -> dict[str, tuple[object, ...]]:
     """Returns both values of each setting by which two models would compute differently with the same weights."""
+    first, second = ({key: each.config[key] for key in each.config if not _HARMLESS.search(key)} for each in pair)
+    if first == second:  # which spares the slow import of transformers
+        return {}
     configs = [hf_config(source.config) for source in pair]
     values = {key: tuple(getattr(config, key, None) for config in configs) for key in KEYS_THAT_CHANGE_THE_ARITHMETIC}
     return {key: both for key, both in values.items() if both[0] != both[1]}

@@ -18,14 +18,16 @@ from evomerge.checkpoint.architecture import (
     with_defaults,
 )
 from evomerge.checkpoint.aux_files import AUX_FILES, NAMED_TEMPLATES, TOKENIZER_FILES, AuxFiles
+from evomerge.checkpoint.layout import in_memory_layout, weightless_model
 from evomerge.checkpoint.location import Location, files_matching, weight_stamps
 from evomerge.checkpoint.lora import apply_lora
-from evomerge.checkpoint.quantisation import is_quantised, unquantised
+from evomerge.checkpoint.quantisation import check_readable, dequantised, unquantised
 from evomerge.checkpoint.source import Source, SourceTensor, VLMParts
 from evomerge.checkpoint.tensors import (
     StoredTensor,
     TensorKey,
     TensorNames,
+    check_floating_point,
     is_head,
     list_checkpoint,
     read_json,
@@ -62,8 +64,7 @@ class _Opener:
         if location not in self._opened:
             # Stamp the files before hashing them, so that no change goes unseen. The Hub's files never change.
             stamps = weight_stamps(location.path) if location.path else {}
-            if is_quantised(location):  # before its weights are downloaded
-                raise InputError(f"{location} is quantised; merge the unquantised model instead")
+            check_readable(location)
             folder, pinned = location.fetch()
             is_adapter = files_matching(folder, ("adapter_model.*",)) or not (folder / "config.json").exists()
             opening = self._adapter if is_adapter and (folder / "adapter_config.json").exists() else _checkpoint
@@ -79,11 +80,17 @@ class _Opener:
         if len(stored) < len(base.tensors):
             raise InputError("an adapter's base must be a full checkpoint")
         saved = list_checkpoint(folder, "adapter_model")
-        if base.vlm and (unsupported := list(filter(OUTSIDE_THE_LANGUAGE_MODEL.search, saved))):
-            raise InputError(f"the adapter changes {unsupported[0]}, and only language models are merged")
-        names = {LANGUAGE_MODEL_PREFIX.sub("", name.removeprefix("base_model.model.")): t for name, t in saved.items()}
-        embedding = next(iter(base.by_token), None)
-        tensors = apply_lora(names, settings, stored, embedding)
+        check_floating_point(saved.values())
+        saved = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
+        if base.vlm and (
+            in_towers := {name: saved.pop(name) for name in list(saved) if OUTSIDE_THE_LANGUAGE_MODEL.search(name)}
+        ):
+            base = base._replace(vlm=_with_adapted_towers(base.vlm, in_towers, settings))
+        names = {LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in saved.items()}
+        embedding, model = next(iter(base.by_token), None), None
+        if settings.get("target_parameters"):
+            stored, model = in_memory_layout(base.config, base.naming, stored), weightless_model(base.config)
+        tensors = apply_lora(names, settings, stored, embedding, model)
         config = base.config | ({"vocab_size": tensors[embedding].shape[0]} if embedding else {})
         if any(map(is_head, tensors.keys() - stored.keys())):
             config["tie_word_embeddings"] = False
@@ -123,8 +130,9 @@ def _checkpoint(folder: Path, location: Location) -> Source:
         raise InputError(f"{location} holds only GGUF files; merge the unquantised model that they were made from")
     if not (folder / "config.json").exists():
         raise InputError(f"{location} holds neither config.json nor adapter_config.json")
-    config = read_json(folder / "config.json")
-    stored, vlm = list_checkpoint(folder, "model", "pytorch_model"), None
+    config, stored = dequantised(read_json(folder / "config.json"), list_checkpoint(folder, "model", "pytorch_model"))
+    check_floating_point(stored.values())
+    vlm = None
     if config.get("text_config") or config.get("vision_config"):
         config, stored, vlm = _language_model(config, stored)
     if patterns := float32_modules(config):
@@ -156,6 +164,17 @@ def _language_model(
     text_config["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in inner)
     renamed = {LANGUAGE_MODEL_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
     return text_config, renamed, VLMParts(config | {"tie_word_embeddings": None}, TensorNames(inner), non_text_tensors)
+
+
+def _with_adapted_towers(vlm: VLMParts, saved: dict[str, StoredTensor], settings: dict[str, Any]) -> VLMParts:
+    """Applies the part of an adapter that lies outside the language model."""
+
+    def key_of(name: str) -> TensorKey:  # releases of transformers put these two prefixes in different places
+        return TensorKey(None, re.sub(r"^model\.|(?<=\.)vision_model\.", "", name))
+
+    base = {key_of(name): t for name, t in vlm.non_text_tensors.items() if isinstance(t, StoredTensor)}
+    adapted = apply_lora(saved, settings, base, None, key_of=key_of)
+    return vlm._replace(non_text_tensors={name: adapted[key_of(name)] for name in vlm.non_text_tensors})
 
 
 def _aux_files(folder: Path) -> AuxFiles:

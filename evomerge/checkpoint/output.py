@@ -24,6 +24,7 @@ class Output(Settings):
     like: str | None = None  # the source whose config the result takes
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     tokenizer: str | None = None  # a source, or UNION
+    merge_towers: bool = False  # otherwise a vision-language model keeps those of `like`
     tokens: dict[str, TokenRow] = Field(default_factory=dict)
     pad_to_multiple_of: PositiveInt | None = None
     chat_template: str | None = None  # a source, or the template itself

@@ -12,11 +12,11 @@ from evomerge.checkpoint.architecture import (
     config_for_layers,
     hf_config,
     immovable_key,
-    is_causal_lm,
     layer_config,
     per_layer_keys,
     stated_depth,
 )
+from evomerge.checkpoint.layout import weightless_model
 from evomerge.errors import InputError, first_line
 
 _NO_SETTING = re.compile(r"^_|^layer_(idx|id|index|num|number)$")  # torch's attributes, and the cache's index
@@ -63,10 +63,7 @@ def _change_on_moving(saved: str) -> str | None:
 
 def _layers(config: dict[str, Any]) -> list[dict[str, object]]:
     """Builds the model without weights, and returns each layer's shapes and plain settings by name."""
-    from transformers import AutoModel, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        model = (AutoModelForCausalLM if is_causal_lm(config) else AutoModel).from_config(hf_config(config))
+    model = weightless_model(config)
     stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
     if (stack := next((each for each in stacks if len(each) == stated_depth(config)), None)) is None:
         raise ValueError("it has no single stack of layers")

@@ -12,7 +12,7 @@ from evomerge.checkpoint.aux_files import AuxFiles
 from evomerge.checkpoint.location import Location, Stamp
 from evomerge.checkpoint.lora import LoraTensor
 from evomerge.checkpoint.remapped_rows import RemappedRows
-from evomerge.checkpoint.tensors import StoredTensor, TensorKey, TensorNames, is_head
+from evomerge.checkpoint.tensors import TOWERS, StoredTensor, TensorKey, TensorNames, is_head
 
 SourceTensor = StoredTensor | LoraTensor | RemappedRows
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class VLMParts(NamedTuple):
 
     config: dict[str, Any]
     naming: TensorNames  # the names that the language model's tensors have in the whole checkpoint
-    non_text_tensors: dict[str, StoredTensor]  # the vision tower and the projector, which are copied unmerged
+    non_text_tensors: Mapping[str, StoredTensor | LoraTensor]  # the towers and projectors
 
 
 class Source(NamedTuple):
@@ -56,6 +56,7 @@ class Source(NamedTuple):
     def by_token(self) -> list[TensorKey]:
         """Returns the keys of the tensors with a row for each token: the embedding, then the head if it is stored."""
         ends = (key for key in self.tensors if key.layer is None and not is_position_embedding(key.role))
+        ends = (key for key in ends if not key.role.startswith(TOWERS))
         ends = (key for key in ends if is_head(key) or len(self.tensors[key].shape) == 2)
         found = (key for key in ends if self.tensors[key].shape[0] == self.config.get("vocab_size"))
         # Further embeddings, such as Gemma 4's for each layer, have longer names than the main one.
@@ -83,7 +84,7 @@ class Source(NamedTuple):
         """Loads this source's transformers tokenizer."""
         return self.aux_files.tokenizer(self.config)
 
-    def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | StoredTensor]]:
+    def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | SourceTensor]]:
         """Returns the config and named tensors of a checkpoint like this one, with these language-model tensors."""
         naming, depth = (self.vlm or self).naming, stated_depth(self.config)
         named = {naming.name(key, depth): lazy for key, lazy in lazy_tensors.items()}
@@ -94,5 +95,6 @@ class Source(NamedTuple):
         repeated = (
             self.config.keys() - {"model_type", "architectures"} if is_flat else ("tie_word_embeddings", "vocab_size")
         )
+        unmerged = {name: tensor for name, tensor in self.vlm.non_text_tensors.items() if name not in named}
         shared = {key: self.config[key] for key in repeated if key in self.vlm.config}
-        return self.vlm.config | shared | {"text_config": self.config}, {**named, **self.vlm.non_text_tensors}
+        return self.vlm.config | shared | {"text_config": self.config}, {**named, **unmerged}

@@ -27,9 +27,12 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     keeps_float32: bool = False  # it, and what is merged from it, is never rounded to the output dtype
+    decode: Any = None  # a hashable function that computes it, if it is stored in another form
 
     def read(self) -> torch.Tensor:
         """Returns the tensor on the CPU. Where the format allows, it is memory-mapped for as long as it lives."""
+        if self.decode:
+            return self.decode().contiguous()
         with error_context(f"{self.file} changed or vanished while it was in use", OSError, SafetensorError, KeyError):
             if self.file.endswith(".bin"):
                 return _unpickle(self.file)[self.name].detach().contiguous()
@@ -51,6 +54,7 @@ class TensorKey(NamedTuple):
 
 
 HEAD = TensorKey(None, "lm_head.weight")
+TOWERS = "towers."  # with its name in the checkpoint, the role of a merged tensor outside the language model
 
 
 def is_head(key: TensorKey) -> bool:
@@ -85,6 +89,8 @@ class TensorNames:
         """Returns the name that the tensor with this key has, or would have, in a checkpoint of this depth."""
         if key.layer is not None:
             return f"{self.stack}{key.layer}.{key.role}"
+        if key.role.startswith(TOWERS):
+            return key.role.removeprefix(TOWERS)
         if self._depth is not None and (extra := re.fullmatch(r"layers\.(\d+)\.(.+)", key.role)):
             return f"{self.stack}{int(extra[1]) + (depth or self._depth) - self._depth}.{extra[2]}"
         # A checkpoint with a tied head has no name for one: it belongs beside the model that holds the layers.
@@ -121,13 +127,17 @@ def _list_file(path: Path) -> dict[str, StoredTensor]:
             with safe_open(path, "pt") as file:
                 views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             headers = {name: (v.get_shape(), FLOATS.get(v.get_dtype(), v.get_dtype())) for name, v in views.items()}
-    tensors = {
-        n: StoredTensor(str(path), n, tuple(h[0]), h[1]) for n, h in headers.items() if not CONSTANT_NAME.search(n)
-    }
-    for tensor in tensors.values():
+    return {n: StoredTensor(str(path), n, tuple(h[0]), h[1]) for n, h in headers.items() if not CONSTANT_NAME.search(n)}
+
+
+def check_floating_point(tensors: Iterable[StoredTensor]) -> None:
+    """Raises if a tensor holds integers, or floats of under 16 bits that nothing has dequantised."""
+    for tensor in tensors:
         if tensor.dtype not in FLOATS.values():
-            raise InputError(f"{tensor.name} is stored as {tensor.dtype}; merge the unquantised model instead")
-    return tensors
+            raise InputError(
+                f"{tensor.name} is stored as {tensor.dtype}, and only floating-point weights can be merged; "
+                "if the model is quantised, merge the unquantised one"
+            )
 
 
 def _unpickle(file: str) -> dict[str, torch.Tensor]:

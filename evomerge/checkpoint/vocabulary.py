@@ -51,12 +51,11 @@ class Vocabularies:
         known = set(output.tokens).union(*self._ids.values())
         tokens = 1 + max(index for token, index in wanted.items() if token in known)
         multiple = output.pad_to_multiple_of
+        # A tokenizer may have tokens that no source has a row for. They get the mean row, as padding does.
+        least = 1 + max(wanted.values())
         size = (
-            tokens + -tokens % multiple
-            if multiple
-            else max(tokens, self._sources[tokenizer_source].config["vocab_size"])
+            least + -least % multiple if multiple else max(least, self._sources[tokenizer_source].config["vocab_size"])
         )
-
         names = list(self._sources)
         own = np.full((len(names), tokens), -1)
         for rows, ids in zip(own, self._ids.values(), strict=True):

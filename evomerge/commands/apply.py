@@ -6,7 +6,7 @@ from pathlib import Path
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.writing import check_unused
 from evomerge.config.validation import Validation
-from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, read_yaml
+from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, read_documents
 from evomerge.errors import InputError, error_context, suggestion
 from evomerge.merge.devices import choose_device
 from evomerge.merge.export import export
@@ -42,18 +42,18 @@ def apply(
 
 def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
     """Returns the merge graph of a saved merge, of the folder that holds one, or of a mergekit config."""
-    file = read_yaml(
+    file, *others = read_documents(
         path / "merge.yaml" if path.is_dir() else path, last_key_wins_with=MERGEKIT_KEY, room=MERGE_SIZE_FACTOR
     )
     if file.content.keys() & {"fitness", "genome"}:
         raise InputError(f"{path} describes a search; run `evomerge search` on it")
     if "experts" in file.content:
         raise InputError(f"{path} is for mergekit-moe, and evomerge does not build mixtures of experts")
-    if MERGEKIT_KEY not in file.content:
+    if MERGEKIT_KEY not in file.content and not others:
         return MergeGraph.of_saved(_relocated(Validation(SavedMerge, file).validated(), moved))
     if moved:
         raise InputError("--source is for a saved merge; in a mergekit config, change the path")
-    return translate(Validation(MergekitConfig, file).validated())
+    return translate([Validation(MergekitConfig, each).validated() for each in (file, *others)])
 
 
 def _relocated(merge: SavedMerge, moved: Mapping[str, Path]) -> SavedMerge:

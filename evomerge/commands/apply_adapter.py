@@ -13,10 +13,10 @@ from evomerge.checkpoint.compatibility import config_conflicts
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.lora_writing import write_adapter
+from evomerge.checkpoint.parameter_names import ParameterNames
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import HEAD, StoredTensor, TensorKey, is_head, same_values
 from evomerge.engine.hf.loading import model_class
-from evomerge.engine.parameter_names import ParameterNames
 from evomerge.errors import InputError
 from evomerge.merge.export import require_finite
 from evomerge.merge.graph import MergeGraph

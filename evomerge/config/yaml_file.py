@@ -63,7 +63,15 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 def read_yaml(path: Path, last_key_wins_with: str | None = None, room: int = 1) -> YamlFile:
-    """Reads a YAML mapping, and raises `InputError` if it is malformed or too large.
+    """Reads a file of one YAML mapping, as `read_documents` does."""
+    first, *others = read_documents(path, last_key_wins_with, room)
+    if others:
+        raise InputError(f"{path} holds {len(others) + 1} documents, divided by ---, and must hold one")
+    return first
+
+
+def read_documents(path: Path, last_key_wins_with: str | None = None, room: int = 1) -> list[YamlFile]:
+    """Reads a file of one or more YAML mappings, and raises `InputError` if it is malformed or too large.
 
     Duplicate keys are refused, unless the file has the top-level key `last_key_wins_with`: then the last one counts.
     `room` multiplies the limits on bytes and values.
@@ -74,17 +82,19 @@ def read_yaml(path: Path, last_key_wins_with: str | None = None, room: int = 1) 
         if len(content) > room * MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {room * MAX_FILE_BYTES >> 20} MB")
         _check_size(content, path, room * MAX_VALUES)
-        loader = _Loader(content)
-        tree = loader.get_single_node()
-        loader.last_key_wins = YamlFile("", path, {}, tree).line((str(last_key_wins_with),)) is not None
-        document = tree and loader.construct_document(tree)
+        loader, documents = _Loader(content), []
+        while loader.check_node():
+            tree = loader.get_node()
+            loader.last_key_wins = YamlFile("", path, {}, tree).line((str(last_key_wins_with),)) is not None
+            if (document := loader.construct_document(tree)) is not None:
+                documents.append(YamlFile(str(path), path.resolve().parent, document, tree))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(document, dict):
+    if not documents or not all(isinstance(each.content, dict) for each in documents):
         raise InputError(f"{path} must hold keys and values")
-    return YamlFile(str(path), path.resolve().parent, document, tree)
+    return documents
 
 
 def _check_size(content: bytes, path: Path, most: int) -> None:

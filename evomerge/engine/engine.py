@@ -13,7 +13,7 @@ from evomerge.engine.native.backend import start_native_backend
 from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards
 from evomerge.engine.weight_cache import WeightCache
 from evomerge.errors import InputError
-from evomerge.merge.devices import limit_gpu_memory
+from evomerge.merge.devices import keep_freed_memory, limit_gpu_memory
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.sources import Sources
 
@@ -50,6 +50,8 @@ def start_engine(
     """
     if is_limited:
         limit_gpu_memory(plan.device, plan.total)
+    if plan.device.type == "cpu":
+        keep_freed_memory()
     is_worth_compiling = plan.device.type == "cuda" and sources.models[sources.like].size >= _PARAMETERS_WORTH_COMPILING
     return Engine(sources, tokenizer, plan, compiled=may_compile and is_worth_compiling)
 

@@ -1,6 +1,8 @@
 """Chooses the device, and copies arrays to and from it without blocking."""
 
+import ctypes
 import os
+import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 
 from evomerge.errors import InputError, error_context
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -32,6 +36,14 @@ def limit_gpu_memory(device: torch.device, usable_bytes: int) -> None:
     """Caps the GPU memory that torch may allocate in this process. On a CPU it does nothing."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(usable_bytes / torch.cuda.mem_get_info(device)[1], device)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed blocks, because mapping each activation anew can take longer than computing it."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -31,6 +31,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description="Times evomerge beside mergekit and lm-eval.")
     add = parser.add_argument
     add("--size", default="135m", choices=["tiny", "135m", "1b", "7b"])
+    add("--family", choices=["qwen3_5_text", "gemma4_text", "gpt_oss"], help="at about 135M, in place of Llama")
     add("--recipe", type=Path, help="time this one-stage recipe, whole, and not random models")
     add("--workers", type=int, help="with --recipe: time so many workers against one, at one thread each")
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
@@ -68,7 +69,14 @@ class Benchmark:
         from benchmarking import hardware, workloads
 
         arguments, tokenizer = self.arguments, AutoTokenizer.from_pretrained(self.arguments.tokenizer)
-        writing = (workloads.write_models, arguments.size, tokenizer, arguments.folders or [self.scratch], self.device)
+        writing = (
+            workloads.write_models,
+            arguments.size,
+            arguments.family,
+            tokenizer,
+            arguments.folders or [self.scratch],
+            self.device,
+        )
         self.models, self.ceilings = self.apart([writing, (hardware.ceilings, self.device, arguments.size == "tiny")])
         workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
         for row in arguments.rows:

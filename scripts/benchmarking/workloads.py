@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 # hidden, intermediate, layers, heads, key-value heads
 SIZES = {
@@ -14,6 +14,15 @@ SIZES = {
     "135m": (576, 1536, 30, 9, 3),
     "1b": (2048, 5632, 22, 32, 4),
     "7b": (4096, 14336, 32, 32, 8),
+}
+# Current families, each in the proportions of its smallest release, at about 135M parameters with 49,152 tokens.
+_SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+FAMILIES = {
+    "qwen3_5_text": dict(zip(_SHAPE, (512, 1792, 24, 4, 1), strict=True))
+    | {"linear_num_key_heads": 6, "linear_num_value_heads": 6, "tie_word_embeddings": True},
+    "gemma4_text": dict(zip(_SHAPE, (512, 2048, 15, 4, 1), strict=True))
+    | {"hidden_size_per_layer_input": 48, "num_kv_shared_layers": 6, "head_dim": 128, "global_head_dim": 256},
+    "gpt_oss": dict(zip(_SHAPE, (384, 384, 12, 8, 1), strict=True)) | {"num_local_experts": 16},
 }
 SOURCES = ("first", "second", "third")
 _LOADER = """import pathlib, json, datasets
@@ -24,14 +33,20 @@ def load(name, **_):
 """
 
 
-def write_models(size, tokenizer, folders, device):
+def write_models(size, family, tokenizer, folders, device):
     """A base and three sources, dealt out over the folders. Those already there are kept."""
-    paths = {name: folders[index % len(folders)] / f"{size}-{name}" for index, name in enumerate(("base", *SOURCES))}
+    paths = {
+        name: folders[index % len(folders)] / f"{family or size}-{name}"
+        for index, name in enumerate(("base", *SOURCES))
+    }
     if all((path / "tokenizer.json").exists() for path in paths.values()):
         return paths
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     ids = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = LlamaConfig(**dict(zip(keys, SIZES[size], strict=True)), **ids, max_position_embeddings=4096)
+    shape = (
+        FAMILIES[family] if family else dict(zip(_SHAPE, SIZES[size], strict=True)) | {"max_position_embeddings": 4096}
+    )
+    ids |= {"vocab_size_per_layer_input": len(tokenizer)} if "hidden_size_per_layer_input" in shape else {}
+    config = AutoConfig.for_model(family or "llama", **shape, **ids)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)

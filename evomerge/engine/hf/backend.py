@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -14,7 +15,7 @@ from evomerge.engine.hf.generation import generate
 from evomerge.engine.hf.gradient import compute_gradient
 from evomerge.engine.hf.loading import load_hf_model, spread_placement
 from evomerge.engine.hf.resident_model import ResidentModel
-from evomerge.engine.hf.scoring import score
+from evomerge.engine.hf.scoring import can_share_prefixes, score
 from evomerge.engine.hf.vlm_runner import VLMRunner
 from evomerge.engine.requests import (
     Completion,
@@ -74,6 +75,8 @@ class TransformersBackend:
         if model.owner not in self._stop_checkers:
             self._stop_checkers[model.owner] = StopChecker(template.tokenizer(), template.generation_config)
         stop_checker, completions = self._stop_checkers[model.owner], list[Completion | None]()
+        texts_to_score = requests.shards_of(LoglikelihoodRequest)
+        shares_prefixes = any(texts_to_score) and not has_images and self._shares_prefixes
         with self._loaded(model, template) as loaded:
             vlm_runner = VLMRunner(loaded, template.aux_files) if has_images else None
             for shard in prompts:
@@ -82,9 +85,16 @@ class TransformersBackend:
                 by_request = dict(zip(texts, generate(loaded, texts, stop_checker, batch_tokens), strict=True))
                 by_request |= zip(with_images, vlm_runner.generate(with_images) if vlm_runner else [], strict=True)
                 completions += [by_request[request] for request in shard]
-            scored = [score(loaded, shard, batch_tokens) for shard in requests.shards_of(LoglikelihoodRequest)]
+            scored = [score(loaded, shard, batch_tokens, shares_prefixes) for shard in texts_to_score]
         likelihoods = [*chain.from_iterable(as_loglikelihoods(*each) for each in scored)]
         return requests.in_order({LoglikelihoodRequest: likelihoods, GenerateRequest: completions})
+
+    @cached_property
+    def _shares_prefixes(self) -> bool:
+        """Returns whether the architecture passes the trial, which is on a source so that all workers agree."""
+        model = self._sources.models[self._sources.like]
+        with self._loaded(model, self._template(model, has_images=False)) as loaded:
+            return can_share_prefixes(loaded)
 
     def _template(self, model: LazyModel, has_images: bool) -> Source:
         """Returns the model's template, without its vision tower if the language model can run alone."""

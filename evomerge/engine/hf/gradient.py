@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evomerge.checkpoint.architecture import long_rope_threshold
 from evomerge.engine.hf.resident_model import ResidentModel
-from evomerge.engine.hf.scoring import score, scoring_batches
+from evomerge.engine.hf.scoring import log_probabilities, score
+from evomerge.engine.hf.scoring_plan import plan_passes
 from evomerge.engine.requests import Gradient, GradientRequest
 from evomerge.engine.weight_cache import WeightCache
 from evomerge.engine.weight_gradients import WeightGradients
@@ -54,9 +56,10 @@ def compute_gradient(
                     hook = partial(reduce, names, parameters)
                     stack.enter_context(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
         # Smaller batches than for scoring, because every layer's activations are kept.
-        for batch in scoring_batches(resident.module, request.requests, plan.chunk_tokens // 4):
+        threshold = long_rope_threshold(resident.module.config)
+        for (batch,) in plan_passes(request.requests, plan.chunk_tokens // 4, threshold, shares_prefixes=False):
             with resident.scaled(scales.unbind() if learns_scales else []):
-                values, _ = batch.log_probabilities(resident.module)
+                values, *_ = log_probabilities(resident.module, batch)
             if values.requires_grad:
                 values.backward(torch.from_numpy(grads[batch.owners]).to(values))
     by_layer = np.zeros(len(scales)) if scales.grad is None else scales.grad.cpu().double().numpy()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evomerge.checkpoint.parameter_names import ParameterNames
 from evomerge.checkpoint.source import Source
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.hf.loading import load_hf_model
-from evomerge.engine.parameter_names import ParameterNames
 from evomerge.engine.weight_cache import WeightCache
 from evomerge.merge.lazy import LazyModel, LazyTensor, MergedTensor
 

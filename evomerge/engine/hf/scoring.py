@@ -1,70 +1,89 @@
 """Computes log-likelihoods with a whole transformers model, in padded batches."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.checkpoint.architecture import long_rope_threshold
-from evomerge.engine.hf.batching import batches, padded
-from evomerge.engine.requests import LoglikelihoodRequest, Tokens
+from evomerge.checkpoint.architecture import long_rope_threshold, pads_to_chunks
+from evomerge.engine.hf.batching import padded
+from evomerge.engine.hf.scoring_plan import ForwardPass, plan_passes
+from evomerge.engine.requests import LoglikelihoodRequest
+
+# The error that sharing may add, as a share of what the prefix itself changes, by the bytes of the dtype.
+_TOLERANCE = {4: 0.01, 2: 0.15}
+_LINEAR_ATTENTION_CHUNK = 64
+_plan_passes = lru_cache(maxsize=8)(plan_passes)
 
 
-class ScoringBatch(NamedTuple):
-    """Holds the sequences of one forward pass, and for each scored token where its logits are and whose it is."""
-
-    sequences: list[Tokens]
-    places: np.ndarray  # row × longest length + position
-    targets: np.ndarray
-    owners: np.ndarray  # the index of the request
-
-    def log_probabilities(self, model: Any) -> tuple[Tensor, Tensor]:
-        """Returns each scored token's log-probability, and whether it is the most likely token."""
-        # Padding on the right comes after every scored token, so it changes nothing even in a recurrent layer.
-        tokens, mask = padded(self.sequences, "right", model.device)
-        needed, rows = (torch.from_numpy(each).to(model.device) for each in np.unique(self.places, return_inverse=True))
-        is_selected = False
-
-        def select(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            nonlocal is_selected
-            if is_selected := arguments[0].shape[:-1] == tokens.shape:
-                return (arguments[0].flatten(0, 1)[None, needed.to(arguments[0].device)], *arguments[1:])
-            return arguments
-
-        # Logits are computed only where they are read, if the model has an ordinary head.
-        with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(select):
-            logits = model(input_ids=tokens, attention_mask=mask, use_cache=False).logits.flatten(0, 1)
-        logits = (logits if is_selected else logits[needed]).float().log_softmax(-1)
-        targets = torch.from_numpy(self.targets).to(logits.device)
-        return logits[rows, targets], logits.argmax(-1)[rows] == targets
-
-
-def scoring_batches(model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: int) -> Iterator[ScoringBatch]:
-    """Yields batches that score every request. A request whose input begins another's is read from that one's row."""
-    inputs = {index: request.tokens[:-1] for index, request in enumerate(requests) if request.scored}
-    readers: dict[int, list[int]] = {}
-    longer, threshold = None, long_rope_threshold(model.config)
-    for index in sorted(inputs, key=inputs.__getitem__, reverse=True):
-        if longer is None or len(inputs[longer]) > threshold or inputs[longer][: len(inputs[index])] != inputs[index]:
-            longer = index
-        readers.setdefault(longer, []).append(index)
-    for batch in batches({index: len(inputs[index]) for index in readers}, batch_tokens, threshold):
-        scored = [
-            (row * len(inputs[batch[0]]) + position, requests[reader].tokens[position + 1], reader)
-            for row, index in enumerate(batch)
-            for reader in readers[index]
-            for position in range(len(inputs[reader]) - requests[reader].scored, len(inputs[reader]))
-        ]
-        yield ScoringBatch([inputs[index] for index in batch], *np.array(scored).T.copy())
-
-
-def score(model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+def score(
+    model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: int, shares_prefixes: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns each request's log-likelihood, and whether its scored tokens are all greedy."""
     sums, greedy = np.zeros(len(requests)), np.ones(len(requests), bool)
-    for batch in scoring_batches(model, requests, batch_tokens):
-        values, is_greedy = batch.log_probabilities(model)
-        np.add.at(sums, batch.owners, values.cpu().numpy())
-        np.logical_and.at(greedy, batch.owners, is_greedy.cpu().numpy())
+    for passes in _plan_passes(tuple(requests), batch_tokens, long_rope_threshold(model.config), shares_prefixes):
+        cache, results = None, []
+        for each in passes:
+            *result, cache = log_probabilities(model, each, cache, use_cache=len(passes) > 1)
+            results.append(result)
+        for each, (values, is_greedy) in zip(passes, results, strict=True):
+            np.add.at(sums, each.owners, values.cpu().numpy())
+            np.logical_and.at(greedy, each.owners, is_greedy.cpu().numpy())
     return sums, greedy
+
+
+def log_probabilities(
+    model: Any, forward: ForwardPass, cache: Any = None, use_cache: bool = False
+) -> tuple[Tensor, Tensor, Any]:
+    """Returns each scored token's log-probability, whether it is the most likely token, and the cache."""
+    # Padding on the right comes after every scored token, so it changes nothing even in a recurrent layer.
+    tokens, mask = padded(forward.sequences, "right", model.device)
+    needed, rows = (torch.from_numpy(each).to(model.device) for each in np.unique(forward.places, return_inverse=True))
+    inputs: dict[str, Any] = {
+        "input_ids": tokens,
+        "attention_mask": torch.nn.functional.pad(mask, (forward.start, 0), value=1),
+    }
+    if forward.start:
+        cache.reorder_cache(torch.tensor(forward.cache_rows).to(model.device))
+        inputs["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = cache
+    if pads_to_chunks(model.config) and not (tokens.is_cuda and find_spec("fla")):
+        inputs["chunk_size"] = min(tokens.shape[1], _LINEAR_ATTENTION_CHUNK)
+    is_selected = False
+
+    def select(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal is_selected
+        if is_selected := arguments[0].shape[:-1] == tokens.shape:
+            return (arguments[0].flatten(0, 1)[None, needed.to(arguments[0].device)], *arguments[1:])
+        return arguments
+
+    # Logits are computed only where they are read, if the model has an ordinary head.
+    with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(select):
+        output = model(**inputs, use_cache=use_cache)
+    logits = output.logits.flatten(0, 1)
+    logits = (logits if is_selected else logits[needed]).float().log_softmax(-1)
+    targets = torch.from_numpy(forward.targets).to(logits.device)
+    return logits[rows, targets], logits.argmax(-1)[rows] == targets, output.get("cache", output.get("past_key_values"))
+
+
+def can_share_prefixes(model: Any) -> bool:
+    """Returns whether continuing copied rows of the model's cache, by one token or several, gives the right values."""
+    vocabulary = min(256, len(model.get_input_embeddings().weight))
+    contexts = np.random.default_rng(0).integers(vocabulary, size=(3, 9)).tolist()
+    tails = np.random.default_rng(1).integers(vocabulary, size=(4, 5)).tolist()
+    for length in (2, 5):
+        requests = [LoglikelihoodRequest((*context, *tail[:length]), length) for context in contexts for tail in tails]
+        expected = score(model, requests, 256)[0].reshape(len(contexts), -1)
+        try:
+            found = score(model, requests, 256, shares_prefixes=True)[0].reshape(expected.shape)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # an unfamiliar cache can fail in any way
+            return False
+        if not np.abs(found - expected).mean() <= _TOLERANCE[model.dtype.itemsize] * expected.std(0).mean():
+            return False
+    return True

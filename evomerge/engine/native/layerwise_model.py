@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from evomerge.checkpoint.architecture import hf_config, key_shape, layer_config
+from evomerge.checkpoint.parameter_names import ParameterNames
 from evomerge.checkpoint.tensors import TensorKey, TensorNames
 from evomerge.engine.native.attention import IMPLEMENTATION, AttentionContext, current_attention
-from evomerge.engine.parameter_names import ParameterNames
 from evomerge.errors import InputError
 from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.lazy import LazyLayer, LazyTensor, LazyTensors

@@ -127,6 +127,7 @@ class TokenizerConfig(MergekitSettings):
 class MergekitConfig(Module):
     """Holds a whole mergekit config."""
 
+    name: str | None = None  # by which the file's other documents use this merge
     merge_method: MethodName
     modules: dict[str, Module] | None = None
     base_model: ModelReference | None = None
@@ -140,7 +141,7 @@ class MergekitConfig(Module):
     def _one_of_each(self) -> Self:
         if unsupported := (self.modules or {}).keys() - {"default", "text_decoder"}:
             key = next(iter(unsupported))
-            raise ValueError(f"modules: '{key}' is not supported; only the language model is merged")
+            raise ValueError(f"modules: '{key}' is not supported; list whole models to merge their towers too")
         if sum(map(bool, (self.models, self.slices, self.modules))) != 1 or len(self.modules or {}) > 1:
             raise ValueError("give exactly one of 'models', 'slices' and one of 'modules'")
         if bool(self.module.models) == bool(self.module.slices):
