@@ -42,7 +42,7 @@ def atomic_path(target: Path, durable: bool = False) -> Iterator[Path]:
                 os.replace(old, target)
 
 
-def write_text_atomically(path: Path, text: str) -> None:
-    """Writes a text so that, even after a loss of power, the file is the old one or the new one."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Writes a file so that, even after a loss of power, it is the old one or the new one."""
     with atomic_path(path, durable=True) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)

@@ -140,6 +140,15 @@ def _with_chat_template(template: Source, sources: dict[str, Source], output: Ou
     return template._replace(aux_files=aux_files)
 
 
+def is_chat_model(source: Source) -> bool:
+    """Returns whether a source has a chat template and stops where that ends a turn, as some bases with one do not."""
+    if source.aux_files.chat_template is None:
+        return False
+    tokenizer = source.tokenizer()
+    ends = tokenizer.convert_tokens_to_ids(_end_of_turn(tokenizer))
+    return not ends or not set(ends).isdisjoint(eos_token_ids(source.generation_config, tokenizer))
+
+
 def _end_of_turn(tokenizer: Any) -> list[str]:
     """Returns the added token, if any, that the chat template puts right after a reply."""
     turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "REPLY"}]

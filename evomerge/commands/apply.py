@@ -50,7 +50,7 @@ def open_merge(path: Path, moved: Mapping[str, Path]) -> MergeGraph:
     if "experts" in file.content:
         raise InputError(f"{path} is for mergekit-moe, and evomerge does not build mixtures of experts")
     if MERGEKIT_KEY not in file.content and not others:
-        return MergeGraph.of_saved(_relocated(Validation(SavedMerge, file).validated(), moved))
+        return MergeGraph.of_saved(_relocated(SavedMerge.from_yaml(file), moved))
     if moved:
         raise InputError("--source is for a saved merge; in a mergekit config, change the path")
     return translate([Validation(MergekitConfig, each).validated() for each in (file, *others)])

@@ -14,8 +14,8 @@ from evomerge.commands.prepare import task_loader
 from evomerge.engine.engine import start_engine
 from evomerge.engine.memory_plan import Workload
 from evomerge.errors import InputError
-from evomerge.fitness.baselines import Baseline, evaluate_baselines
-from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.baselines import evaluate_baselines
+from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.results import DocumentBatch
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Unchanged

@@ -1,5 +1,7 @@
 """Does the setup and the checks of a search that need no loaded weights."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -10,8 +12,11 @@ from evomerge.checkpoint.lineage import check_ancestry
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.output import Output
 from evomerge.errors import ErrorCollector, InputError, error_context
-from evomerge.fitness.baselines import Baseline, make_baseline
+from evomerge.fitness.baselines import make_baseline
+from evomerge.fitness.chat_task import ChatTask, find_chat_model
+from evomerge.fitness.evaluator import Baseline
 from evomerge.fitness.loading import TaskLoader, check_lengths
+from evomerge.fitness.settings import TaskSettings
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.export import bytes_needed
@@ -20,6 +25,8 @@ from evomerge.optimize.plan import SearchPlan, check_stages
 from evomerge.optimize.sampling import split_documents
 from evomerge.recipe.recipe import Recipe
 from evomerge.runtime.options import Options
+
+_CHAT_HOLDOUT = 0.2
 
 
 class PreparedSearch(NamedTuple):
@@ -60,11 +67,12 @@ def prepare(recipe: Recipe, options: Options, now: datetime | None = None) -> Pr
         sources, list(recipe.models), {}, stages, tasks, stage_tasks, recipe.minutes, recipe.seed,
         recipe.is_default_search, is_output_free,
     )  # fmt: skip
-    baselines = _baselines(recipe, sources, loader.request_tokenizer, plan.every_task(), now)
+    chat_task = _chat_task(recipe, sources, tasks, loader)
+    baselines = _baselines(recipe, sources, loader.request_tokenizer, plan.every_task(), now, chat_task is not None)
     for task in plan.every_task():
         if task.left_out:
             notes.append(f"{task.left_out} documents of {task.name} are not searched on, because copies are held out.")
-    return PreparedSearch(replace(plan, baselines=baselines), tokenizer, notes)
+    return PreparedSearch(replace(plan, baselines=baselines, chat_task=chat_task), tokenizer, notes)
 
 
 def task_loader(recipe: Recipe, sources: Sources, tokenizer: Any, options: Options, now: datetime) -> TaskLoader:
@@ -77,6 +85,25 @@ def task_loader(recipe: Recipe, sources: Sources, tokenizer: Any, options: Optio
 def disk_needed(plan: SearchPlan) -> int:
     """Returns the size in bytes of the deepest merged model that the stages can produce."""
     return bytes_needed(plan.sources, plan.depths()[plan.stages[-1].name])
+
+
+def _chat_task(recipe: Recipe, sources: Sources, tasks: Sequence[Task], loader: TaskLoader) -> ChatTask | None:
+    """Returns the task that keeps chat, if the result can chat and none of the recipe's tasks measures that.
+
+    Short answers in a chat template do not, and so only conversations, rewards and a teacher's answers count.
+    """
+
+    def measures_chat(task: TaskSettings) -> bool:
+        return task.uses_chat and bool(task.is_prompts_only or task.reward or (task.messages and not task.answer))
+
+    if not recipe.keep_chat or any(measures_chat(task.settings) for task in tasks if task.guides_search):
+        return None
+    if (teacher := find_chat_model(sources)) is None:
+        return None
+    names, holdout = [task.name for task in tasks], recipe.fitness.holdout
+    name = next(each for each in ("chat", *(f"chat {n}" for n in range(2, len(names) + 2))) if each not in names)
+    weight = statistics.fmean(task.settings.weight for task in tasks if task.settings.weight)
+    return ChatTask(name, teacher, weight, _CHAT_HOLDOUT if isinstance(holdout, list) else holdout, loader)
 
 
 def _open_sources(recipe: Recipe, faults: ErrorCollector) -> Sources:
@@ -107,13 +134,13 @@ def _open_sources(recipe: Recipe, faults: ErrorCollector) -> Sources:
 
 
 def _baselines(
-    recipe: Recipe, sources: Sources, tokenizer: RequestTokenizer, tasks: list[Task], now: datetime
+    recipe: Recipe, sources: Sources, tokenizer: RequestTokenizer, tasks: list[Task], now: datetime, keeps_chat: bool
 ) -> dict[str, Baseline]:
     faults, baselines = ErrorCollector(), {}
     for name in dict.fromkeys([*recipe.models, *recipe.locations]):
         place = ("models", name) if name in recipe.models else ("base",)
         with faults.at(*place), error_context(f"model '{name}'"):
-            baselines[name] = make_baseline(sources, name, tokenizer, tasks, now)
+            baselines[name] = make_baseline(sources, name, tokenizer, tasks, now, keeps_chat)
             if own := baselines[name].tokenizer:
                 for task in tasks:
                     check_lengths(task, own)

@@ -83,15 +83,19 @@ def _run(
         write_report(folder.path)
         with launch(plan.sources, prepared.tokenizer, plan.workload(), options) as executor:
             clock = WorkClock()
-            evaluator = Evaluator(ResultCache(executor, ModelCodec(plan.sources), cache, clock), rewards=cache)
+            evaluator = Evaluator(ResultCache(executor, ModelCodec(plan.sources), cache, clock), cache, plan.baselines)
+            if plan.chat_task:
+                callback.on_phase_begin(f"{plan.chat_task.teacher} writes prompts, so that the result keeps its chat")
+            plan = plan.with_chat_task(evaluator)
             estimate = TimeEstimate(Pipeline(plan, evaluator, executor, callback).planned_work(), began)
             result = Pipeline(plan, evaluator, executor, CallbackList(callback, estimate)).run(clock)
 
     callback.on_phase_begin("writing the model")
     graph, text = result.graph, to_json(summarise(result, plan, time.monotonic() - began), indent=2) + "\n"
-    files, summary = {"merge.yaml": graph.to_saved().to_yaml(), RESULT: text}, dict(json.loads(text))
+    files, summary = graph.to_saved().files() | {RESULT: text.encode(errors="backslashreplace")}, dict(json.loads(text))
     for stage, front in result.fronts.items():
-        files |= {front_file(stage, place): merge.to_yaml() for place, merge in enumerate(front)}
+        for place, merge in enumerate(front):
+            files |= merge.files(front_file(stage, place))
     card = model_card_files(graph, summary)
     folder.finish(files, lambda path: export(graph.sources, graph.result, executor.materializer, path, card))
     write_report(folder.path)

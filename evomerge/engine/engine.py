@@ -2,15 +2,27 @@
 
 import gc
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+from evomerge.engine.fit.distillation import distill
+from evomerge.engine.fit.least_squares import fit_least_squares
+from evomerge.engine.fit.runner import LayerRunner
 from evomerge.engine.hf.backend import TransformersBackend
-from evomerge.engine.memory_plan import MemoryPlan
+from evomerge.engine.memory_plan import MemoryPlan, plan_fit
 from evomerge.engine.native.backend import start_native_backend
-from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.engine.requests import (
+    DistillationRequest,
+    FitRequest,
+    FitResult,
+    Gradient,
+    GradientRequest,
+    ModelOutput,
+    Shards,
+)
 from evomerge.engine.weight_cache import WeightCache
 from evomerge.errors import InputError
 from evomerge.merge.devices import keep_freed_memory, limit_gpu_memory
@@ -19,6 +31,7 @@ from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _MEMORY_RETRIES = 8
 _PARAMETERS_WORTH_COMPILING = 10**9
 
@@ -26,7 +39,8 @@ _PARAMETERS_WORTH_COMPILING = 10**9
 class Backend(Protocol):
     """Runs lazy models on one device."""
 
-    supports_gradients: bool
+    supports_gradients: bool  # and fits
+    holds_the_model: bool  # even while it runs one layer
 
     def supports(self, models: Sequence[LazyModel], shards: Shards) -> bool:
         """Returns whether this backend can run these models on these requests."""
@@ -36,6 +50,9 @@ class Backend(Protocol):
 
     def gradient(self, model: LazyModel, request: GradientRequest, saves_memory: bool) -> Gradient:
         """Returns the objective's value and gradient. It is called only if `supports_gradients` is true."""
+
+    def layer_runner(self, model: LazyModel, is_reused: bool, saves_memory: bool) -> LayerRunner:
+        """Returns a runner of the model, which outdates any earlier one. `is_reused` says that it runs many times."""
 
     def release(self) -> None:
         """Frees the device memory that the backend keeps between calls."""
@@ -97,13 +114,35 @@ class Engine:
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         """Returns the objective's value and gradient, computed by the first backend that supports gradients."""
+        return self._with_gradients(lambda backend: backend.gradient(model, request, saves_memory=self._has_run_out))
+
+    @torch.no_grad()
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""
+
+        def compute(backend: Backend) -> FitResult:
+            cache, runner_of = self.weight_cache, partial(backend.layer_runner, saves_memory=self._has_run_out)
+            if isinstance(request, DistillationRequest):
+                return distill(partial(runner_of, is_reused=True), model, teachers, request, cache)
+            tokens = sum(each.length for task in request.tasks for each in task.requests)
+            memory = plan_fit(self.plan, model, len(teachers), tokens, backend.holds_the_model)
+            runner = runner_of(model, is_reused=False)
+            cache.lend(memory.borrowed)
+            return fit_least_squares(runner, model, teachers, request, cache, memory.offloads or self._has_run_out)
+
+        try:
+            return self._with_gradients(compute)
+        finally:
+            self.weight_cache.lend(0)
+
+    def _with_gradients(self, compute: Callable[[Backend], T]) -> T:
         backend = next(each for each in self.backends if each.supports_gradients)
         self._release(but=backend)
         while True:
             try:
-                gradient = backend.gradient(model, request, saves_memory=self._has_run_out)
+                result = compute(backend)
                 self._sources.check_unchanged()
-                return gradient
+                return result
             except torch.OutOfMemoryError:
                 if self._has_run_out:
                     self._tighten()

@@ -1,5 +1,6 @@
 """Plans how device and host memory are divided, from checkpoint headers alone, before any weights are loaded."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,6 +22,7 @@ CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ENTRIES = {"cpu": 1 << 24, "cuda": 1 << 26}
 PASS_TOKENS = 1 << 15
 MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
+ACTIVATIONS_KEPT = 40  # for a layer's backward pass, as a multiple of its hidden states
 MIN_CACHE_SHARE = 1 / 32  # of the device's memory; with a smaller KV cache, generation is too slow to be useful
 
 
@@ -149,6 +151,27 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
         source_bytes + (expansions if expand else 0), psutil.virtual_memory().available // 2, expand, spread,
         chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type],
     )  # fmt: skip
+
+
+class FitPlan(NamedTuple):
+    """Holds the memory that a least-squares fit needs on the device, and how it is found."""
+
+    size: int
+    borrowed: int  # from the weight cache
+    offloads: bool  # each task's Gram matrices wait on the host
+
+
+def plan_fit(plan: MemoryPlan, model: LazyModel, tasks: int, tokens: int, holds_the_model: bool = False) -> FitPlan:
+    """Returns the memory of a fit: the hidden states of all its tokens, and the statistics of one input."""
+    shapes = [lazy.shape for key, lazy in model.items() if key.layer is not None and len(lazy.shape) == 2]
+    # Of a layer's widest matrix, one side is the hidden size and the other the widest input.
+    width, widest = sorted(max(shapes, key=math.prod, default=(0, 0)))
+    gram, layer = 4 * widest**2, LazyModel((), model.layers[:1]).size * plan.dtype.itemsize
+    least = tokens * width * plan.dtype.itemsize + layer + 4 * width * widest * (tasks + 2) + 4 * gram
+    free = plan.kv_cache + plan.states + (0 if holds_the_model else plan.live)
+    offloads = least + 2 * (tasks - 1) * gram > free + plan.resident
+    size = least + (0 if offloads else 2 * (tasks - 1) * gram)
+    return FitPlan(size, min(plan.resident, max(0, size - free)), offloads)
 
 
 def _usable_bytes(device: torch.device, limit: int | None) -> int:

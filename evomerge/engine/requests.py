@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from evomerge.checkpoint.tensors import TensorKey
+from evomerge.merge.factors import Factors
 
 Tokens = tuple[int, ...]
 GenerationOptions = tuple[tuple[str, Any], ...]
@@ -29,6 +30,7 @@ class Loglikelihood(NamedTuple):
 
     value: float
     is_greedy: bool
+    misses: int = 0  # the number of tokens that were not
 
 
 class GenerateRequest(NamedTuple):
@@ -54,6 +56,7 @@ class Completion(NamedTuple):
 
     text: str
     cut_off: bool
+    tokens: Sequence[int] = ()  # with the one that ended it
 
 
 # A new kind of request goes here, in each backend's `run`, and in `runtime/sharding.py`.
@@ -94,10 +97,10 @@ class RequestsByKind:
         return [next(pending[kind]) for kind in self._kinds]
 
 
-def as_loglikelihoods(sums: np.ndarray, greedy: np.ndarray) -> list[Loglikelihood | None]:
+def as_loglikelihoods(sums: np.ndarray, misses: np.ndarray) -> list[Loglikelihood | None]:
     """Returns a `Loglikelihood` for each sum of log-probabilities, or None where the sum is NaN."""
-    pairs = zip(sums.tolist(), greedy.tolist(), strict=True)
-    return [None if math.isnan(value) else Loglikelihood(value, is_greedy) for value, is_greedy in pairs]
+    pairs = zip(sums.tolist(), misses.astype(int).tolist(), strict=True)
+    return [None if math.isnan(value) else Loglikelihood(value, not count, count) for value, count in pairs]
 
 
 # Maps the requests' log-likelihoods to an objective's value and its gradient with respect to each of them.
@@ -121,3 +124,40 @@ class Gradient(NamedTuple):
     value: float
     weights: dict[TensorKey, np.ndarray]  # for each merged tensor, one entry per input
     scales: np.ndarray  # one entry per layer
+
+
+class FitTask(NamedTuple):
+    """Holds one task's part in a fit. Each request is a prompt with its teacher's answer, which is the scored part."""
+
+    requests: tuple[LoglikelihoodRequest, ...]
+    weight: float
+
+
+class LeastSquaresRequest(NamedTuple):
+    """Asks for the low-rank corrections with which each matrix best does what its teachers' do, on their tasks.
+
+    Each input-side factor comes as a stack: the solution, and then its derivatives in the logarithms of `ridge`, of
+    `focus` and of each task's weight.
+    """
+
+    tasks: tuple[FitTask, ...]
+    ridge: float  # the pull towards the blend, relative to each input's mean square
+    focus: float  # how many times more an answer's token counts than a prompt's
+
+
+class DistillationRequest(NamedTuple):
+    """Asks for gradient steps on a model's corrections, which lower its divergence from each task's teacher."""
+
+    tasks: tuple[FitTask, ...]
+    steps: int
+    seed: int
+
+
+FitRequest = LeastSquaresRequest | DistillationRequest
+
+
+class FitResult(NamedTuple):
+    """Holds fitted factors, and the divergence at each gradient step if there were any."""
+
+    factors: Factors
+    divergences: Sequence[float] = ()

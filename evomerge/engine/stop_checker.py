@@ -36,9 +36,8 @@ class StopChecker:
                 self.tokenizer.decode(part, skip_special_tokens=True) for part in (answer[:end], answer[end:])
             )
             text = f"{thought}{request.think_end}{rest}"
-        return Completion(
-            text, len(answer) >= request.max_tokens and not self._natural_end(request, answer, len(answer) - 1)
-        )
+        cut_off = len(answer) >= request.max_tokens and not self._natural_end(request, answer, len(answer) - 1)
+        return Completion(text, cut_off, list(answer))
 
     def _natural_end(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
         ends = eos_token_ids(self.generation_config | dict(request.options), self.tokenizer)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from evomerge.checkpoint.alignment import eos_token_ids
 from evomerge.checkpoint.architecture import hf_config
@@ -11,24 +11,16 @@ from evomerge.checkpoint.compatibility import config_conflicts
 from evomerge.checkpoint.source import Source
 from evomerge.engine.native.sampler import WITHOUT_EFFECT
 from evomerge.errors import InputError
-from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
-from evomerge.merge.lazy import LazyModel
 from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
 
 _CUT_OFF_WARNING_SHARE = 0.2
 _ADVICE = "raise it with `generation: {max_gen_toks: N}`"
-
-
-class Baseline(NamedTuple):
-    """Holds a source model as it was published, with the request tokenizer to evaluate it with."""
-
-    model: LazyModel
-    tokenizer: RequestTokenizer | None  # None if the merged model's request tokenizer serves
 
 
 def evaluate_baselines(
@@ -48,11 +40,16 @@ def evaluate_baselines(
 
 
 def make_baseline(
-    sources: Sources, name: str, result: RequestTokenizer, tasks: Sequence[Task], now: datetime
+    sources: Sources,
+    name: str,
+    result: RequestTokenizer,
+    tasks: Sequence[Task],
+    now: datetime,
+    keeps_chat: bool = False,
 ) -> Baseline:
     """Returns a source with its own tokenizer, chat template and configs, where they differ from the merged model's.
 
-    `result` is the merged model's request tokenizer.
+    `result` is the merged model's request tokenizer. `keeps_chat` says that a task of chats will be added.
     """
     source, template = sources.originals[name], sources.template
     if any(task.has_images for task in tasks):  # a text model needs the merged model's vision tower to see images
@@ -63,7 +60,7 @@ def make_baseline(
         _generation_settings(source, own),
         _generation_settings(template, result.tokenizer),
     )
-    generates = any(task.documents[0].lm_task.output_type == "generate_until" for task in tasks)
+    generates = keeps_chat or any(task.documents[0].lm_task.output_type == "generate_until" for task in tasks)
     defaults = {
         key: source_settings.get(key)
         for key in source_settings | merged_settings
@@ -74,7 +71,7 @@ def make_baseline(
     has_same_vocab_size = source.config.get("vocab_size") == template.config.get("vocab_size")
     if config_conflicts(source, template) or not has_same_vocab_size or own.get_vocab() != result.tokenizer.get_vocab():
         return Baseline(sources.original(name), request_tokenizer)
-    chats = any(task.settings.uses_chat for task in tasks)
+    chats = keeps_chat or any(task.settings.uses_chat for task in tasks)
     is_alike = not defaults and _tokenization_key(request_tokenizer, chats) == _tokenization_key(result, chats)
     return Baseline(sources.models[name], None if is_alike else request_tokenizer)
 

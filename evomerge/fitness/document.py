@@ -9,7 +9,7 @@ import xxhash
 from lm_eval.models.utils import postprocess_generated_text
 
 from evomerge.engine.hf.vlm_runner import encode_pngs
-from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.engine.requests import Completion, GenerateRequest, LoglikelihoodRequest
 from evomerge.errors import error_context
 from evomerge.fitness.lm_eval_task import LmEvalTask, Responses
 from evomerge.fitness.tokenization import ContextOverflow, RequestTokenizer, Truncation
@@ -30,6 +30,7 @@ class Document:
             self.dedup_keys = lm_task.dedup_keys(row)
         self.family = self.dedup_keys[0]
         self.examples: Sequence[Any] = ()
+        self.teachers_answer: Completion | None = None  # in a task of prompts alone, once the teacher has been asked
         self._requests: dict[RequestTokenizer, Requests] = {}
         self._truncated_by: tuple[RequestTokenizer, ...] = ()
 
@@ -109,7 +110,7 @@ class Document:
                     [postprocess_generated_text(answers(r).text, list(r.stops), r.think_end) for r in generations]
                 )
             elif instance.request_type == "loglikelihood":
-                responses.append([tuple(answers(requests[0]))] * instance.repeats)
+                responses.append([answers(requests[0])[:2]] * instance.repeats)
             else:
                 responses.append([sum(answers(request).value for request in requests)] * instance.repeats)
         return responses

@@ -1,13 +1,23 @@
 """Scores models on batches of documents."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from evomerge.engine.requests import RESPONSE_TYPES, Completion, Gradient, GradientRequest, ModelOutput, Request
+from evomerge.engine.requests import (
+    RESPONSE_TYPES,
+    Completion,
+    FitRequest,
+    FitResult,
+    Gradient,
+    GradientRequest,
+    ModelOutput,
+    Request,
+)
+from evomerge.errors import InputError
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
 from evomerge.fitness.references import Reference, likelihood_score
 from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
@@ -20,11 +30,46 @@ from evomerge.runtime.sqlite_cache import SqliteCache
 Respond = Callable[[Request], Any]  # one model's response to a request
 
 
+class Baseline(NamedTuple):
+    """Holds a source model as it was published, with the request tokenizer to evaluate it with."""
+
+    model: LazyModel
+    tokenizer: RequestTokenizer | None  # None if the merged model's request tokenizer serves
+
+
 class Evaluator:
     """Turns documents into requests, runs them through the result cache, and grades the responses."""
 
-    def __init__(self, results: ResultCache, rewards: SqliteCache) -> None:
-        self._results, self._rewards = results, rewards
+    def __init__(
+        self, results: ResultCache, rewards: SqliteCache, teachers: Mapping[str, Baseline] | None = None
+    ) -> None:
+        """Takes as `teachers` the sources that tasks of prompts alone may name."""
+        self._results, self._rewards, self._teachers = results, rewards, teachers or {}
+
+    def generate(self, model: LazyModel, requests: Sequence[Request]) -> list[Completion | None]:
+        """Returns the model's completion of each generation request, or None where it gave NaN."""
+        distinct = list(dict.fromkeys(requests))
+        (output,) = self._results.outputs([model], distinct)
+        completions = dict(zip(distinct, output.responses, strict=True))
+        return [each if isinstance(each := completions[request], Completion) else None for request in requests]
+
+    def ask_teacher(self, batch: DocumentBatch) -> None:
+        """Has the teacher of a task of prompts alone answer those of the documents that it has not answered yet."""
+        settings = batch.task.settings
+        if not settings.is_prompts_only or not (
+            asked := [each for each in batch.documents if not each.teachers_answer]
+        ):
+            return
+        model, tokenizer = self._teachers[str(settings.teacher)]
+        answers = self.generate(model, [document.requests(tokenizer)[0][0] for document in asked])
+        for document, answer in zip(asked, answers, strict=True):
+            if answer is None:
+                raise InputError(f"the teacher '{settings.teacher}' gives NaN on {document.place}")
+            document.teachers_answer = answer
+
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""
+        return self._results.fit(model, teachers, request)
 
     def evaluate(
         self, models: Sequence[LazyModel], batches: Sequence[DocumentBatch], tokenizer: RequestTokenizer | None = None
@@ -33,6 +78,8 @@ class Evaluator:
 
         `tokenizer` is a source model's own request tokenizer, for when that differs from the merged model's.
         """
+        for batch in batches:
+            self.ask_teacher(batch)
         requested = [request for batch in batches for request in _requests(batch, tokenizer)]
         distinct = [request for kind in RESPONSE_TYPES for request in dict.fromkeys(requested) if type(request) is kind]
         indices = {request: index for index, request in enumerate(distinct)}
@@ -68,6 +115,11 @@ class Evaluator:
             values = [_closeness(batch.reference(document), respond) for document in documents]
             return TaskResult(batch, values, written, [[]] * len(documents))
         try:
+            if batch.task.settings.is_prompts_only:
+                requests = (batch.task.teachers_request(document, tokenizer) for document in documents)
+                return TaskResult(
+                    batch, [1 - respond(each).misses / each.scored for each in requests], written, [[]] * len(documents)
+                )
             responses = [document.respond(respond, tokenizer) for document in documents]
         except FloatingPointError:
             return TaskResult(batch, values, written, [[]] * len(documents))
@@ -89,7 +141,9 @@ class Evaluator:
 
 def _requests(batch: DocumentBatch, tokenizer: RequestTokenizer | None) -> Iterator[Request]:
     for document in batch.documents:
-        if batch.by == "metric":
+        if batch.by == "metric" and batch.task.settings.is_prompts_only:
+            yield batch.task.teachers_request(document, tokenizer)
+        elif batch.by == "metric":
             yield from (request for requests in document.requests(tokenizer) for request in requests)
         elif reference := batch.reference(document):
             yield from reference.requests

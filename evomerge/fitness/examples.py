@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evomerge.fitness.document import Document
-from evomerge.fitness.references import target_text
+from evomerge.fitness.references import chosen_index, target_text
 from evomerge.fitness.results import TaskResult
 
 _MAX_EXAMPLES, _MAX_CHARS = 5, 1500
@@ -65,7 +65,5 @@ def _answer(task_result: TaskResult, index: int) -> str | None:
     if responses and document.lm_task.output_type == "generate_until":
         return shortened(responses[0][0])
     if responses and document.lm_task.output_type == "multiple_choice":
-        choices = document.lm_task.task.doc_to_choice(document.row)
-        lengths = document.lm_task.choice_lengths(choices)
-        return shortened(choices[np.argmax([r[0][0] / n for r, n in zip(responses, lengths, strict=False)])])
+        return shortened(document.lm_task.task.doc_to_choice(document.row)[chosen_index(document, responses)])
     return None

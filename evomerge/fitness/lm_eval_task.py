@@ -19,7 +19,7 @@ from evomerge.errors import InputError, error_context, suggestion
 from evomerge.fitness.files.file_task import FileTask, hash_file_row
 from evomerge.fitness.files.templates import as_text
 from evomerge.fitness.reward import Reward
-from evomerge.fitness.settings import TaskSettings
+from evomerge.fitness.settings import OWN_PROMPTS, TaskSettings
 from evomerge.fitness.splitting import hash_text, text_keys
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.runtime.sqlite_cache import SqliteCache
@@ -99,6 +99,8 @@ class LmEvalTask:
     @property
     def origin(self) -> str:
         """Returns a phrase for the file or split that the documents come from, without any local path."""
+        if self.settings.data == OWN_PROMPTS:
+            return f"the prompts that {self.settings.teacher} wrote"
         if isinstance(data := self.settings.data, Path):
             return f"the file {data.name}"
         split = (

@@ -14,6 +14,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from evomerge.errors import ErrorCollector, InputError, error_context, suggestion
 from evomerge.fitness.document import Document
 from evomerge.fitness.files.file_task import FileTask
+from evomerge.fitness.files.rows import Row
 from evomerge.fitness.lm_eval_task import ALLOW_CODE_VARIABLE, LmEvalTask, code_execution, hash_row
 from evomerge.fitness.reward import Reward
 from evomerge.fitness.settings import FitnessSettings, TaskList, TaskSettings
@@ -36,12 +37,15 @@ class TaskLoader:
         self._held_out: set[int] = set()
         self._manager = cache(lambda path, defaults: TaskManager(include_path=path, include_defaults=defaults))
 
-    def load(self, fitness: FitnessSettings) -> list[Task]:
-        """Returns the recipe's tasks, each split into search documents and holdout. It reports all faults at once."""
+    def load(self, fitness: FitnessSettings, rows: Sequence[Row] | None = None) -> list[Task]:
+        """Returns the recipe's tasks, each split into search documents and holdout. It reports all faults at once.
+
+        `rows` take the place of a file's.
+        """
         faults, tasks = ErrorCollector(), {}
         for index, settings in enumerate(fitness.with_defaults()):
             with faults.at("fitness", "tasks", index):
-                tasks[index] = self._load(settings, fitness.task_path)
+                tasks[index] = self._load(settings, fitness.task_path, rows=rows)
         for index, task in tasks.items() if isinstance(fitness.holdout, list) else ():
             with faults.at("fitness", "holdout", index):
                 settings = task.settings.held_out_as(fitness.holdout[index], task.metric)  # type: ignore[index]
@@ -81,14 +85,16 @@ class TaskLoader:
     def _mark_held_out(self, documents: Sequence[Document]) -> None:
         self._held_out.update(key for document in documents for key in document.dedup_keys)
 
-    def _load(self, settings: TaskSettings, path: Path | None, for_search: bool = True) -> Task:
+    def _load(
+        self, settings: TaskSettings, path: Path | None, for_search: bool = True, rows: Sequence[Row] | None = None
+    ) -> Task:
         if settings.uses_chat and not self.request_tokenizer.tokenizer.chat_template:
             raise InputError(
                 f"'{settings.name}' needs a chat template; let `output.like` name a model that has one. "
                 "In a mergekit-evolve config, set `apply_chat_template: false`"
             )
         if settings.data is not None:
-            members, group = [FileTask(settings, self._seed)], None
+            members, group = [FileTask(settings, self._seed, rows)], None
         else:
             manager = self._find(settings.name, path)
             with (
@@ -113,10 +119,10 @@ class TaskLoader:
         for member in members:
             lm_tasks.append(LmEvalTask(member, settings, metric, self.request_tokenizer, reward))
             metric = metric or lm_tasks[0].metric
-        rows = ((lm_task, *numbered) for lm_task in lm_tasks for numbered in enumerate(lm_task.task.eval_docs))
+        every = ((lm_task, *numbered) for lm_task in lm_tasks for numbered in enumerate(lm_task.task.eval_docs))
         limit = settings.limit if settings.data is None else None  # a file's rows have been sampled already
         documents = [
-            Document(*each, self._seed) for each in random_sample(rows, limit, self._seed, lambda e: hash_row(e[2]))
+            Document(*each, self._seed) for each in random_sample(every, limit, self._seed, lambda e: hash_row(e[2]))
         ]
         if not documents:
             raise InputError(f"the task '{settings.name}' has no documents")

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.engine.requests import Completion, GenerateRequest, LoglikelihoodRequest
 from evomerge.fitness.document import Document
-from evomerge.fitness.lm_eval_task import NOT_APPLICABLE
+from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, Responses
+from evomerge.fitness.tokenization import RequestTokenizer
 
 # Log-likelihood is averaged per token, so that long answers do not outweigh short ones, but over at least this many.
 _MIN_TOKENS = 4
@@ -54,6 +55,8 @@ def likelihood_score(reference: Reference, log_likelihoods: np.ndarray) -> float
 
 def target_reference(document: Document) -> Reference | None:
     """Returns the reference built from the task's own label for the document, or None if there is no usable one."""
+    if document.lm_task.settings.is_prompts_only:
+        return document.teachers_answer and TextReference((answer_request(document, document.teachers_answer),))
     if document.lm_task.output_type == "multiple_choice":
         return _choices(document)
     if document.lm_task.output_type == "generate_until":
@@ -66,9 +69,17 @@ def target_reference(document: Document) -> Reference | None:
     return TextReference(_likelihoods(document))
 
 
+def chosen_index(document: Document, responses: Responses) -> int:
+    """Returns the index of the choice that a model's responses to a multiple-choice document prefer."""
+    lengths = document.lm_task.choice_lengths(document.lm_task.task.doc_to_choice(document.row))
+    return int(np.argmax([each[0][0] / length for each, length in zip(responses, lengths, strict=False)]))
+
+
 def target_text(document: Document) -> str | None:
     """Returns the document's target as text (the first, if there are several), or None if it has none."""
     task = document.lm_task.task
+    if document.teachers_answer:
+        return document.teachers_answer.text.strip() or None
     if task.config.doc_to_target is None:
         return None
     target = task.doc_to_target(document.row)
@@ -76,6 +87,34 @@ def target_text(document: Document) -> str | None:
     if isinstance(target, int) and task.config.doc_to_choice is not None:
         target = task.doc_to_choice(document.row)[target]
     return str(target).strip() or None
+
+
+def answer_request(
+    document: Document,
+    answer: Completion,
+    request_tokenizer: RequestTokenizer | None = None,
+    keeps_tokens: bool = False,
+) -> LoglikelihoodRequest:
+    """Returns the request that scores a model's generated answer after the document's prompt.
+
+    The answer keeps its own tokens if they spell the same text for this tokenizer, or with `keeps_tokens`. It is
+    otherwise tokenised again.
+    """
+    request, tokenizer = (
+        document.requests(request_tokenizer)[0][0],
+        (request_tokenizer or document.lm_task.request_tokenizer).tokenizer,
+    )
+    assert isinstance(request, GenerateRequest)
+    tokens = tuple(answer.tokens)
+    is_known = tokens and max(tokens) < len(tokenizer)
+    if not is_known or not (keeps_tokens or tokenizer.decode(tokens, skip_special_tokens=True) == answer.text):
+        has_stopped = answer.cut_off or any(stop in answer.text for stop in request.stops)
+        tokens = (
+            *tokenizer.encode(answer.text, add_special_tokens=False),
+            *([] if has_stopped else [tokenizer.eos_token_id]),
+        )
+        tokens = tokens[: request.max_tokens] or (tokenizer.eos_token_id,)
+    return LoglikelihoodRequest(request.prompt + tokens, len(tokens))
 
 
 def generated_reference(document: Document, answer: str, cut_off: bool = False) -> TextReference | None:

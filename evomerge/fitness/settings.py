@@ -20,6 +20,7 @@ from evomerge.config.settings import InvalidSettings, LocalPath, Settings, resol
 from evomerge.errors import ValidationIssue
 
 PLACEHOLDER = "???"  # the placeholder that `init` writes for a value that it cannot infer
+OWN_PROMPTS = "the chat model's own prompts"  # in place of `data`, for the task that keeps chat
 _KEYS_OF_A_FILE = ("subset", "prompt", "answer", "choices", "match", "pattern", "messages", "text", "target_delimiter")
 
 
@@ -81,6 +82,7 @@ class TaskSettings(SharedSettings):
     at_least: float | SourceFloor | None = None
     group_by: str | None = None
     reward: Function | None = None
+    teacher: str | None = None
 
     data: Data | None = None
     subset: str | None = None
@@ -97,6 +99,11 @@ class TaskSettings(SharedSettings):
     def uses_chat(self) -> bool:
         """Returns whether prompts go through the chat template."""
         return (self.chat or self.messages is not None) and self.text is None
+
+    @property
+    def is_prompts_only(self) -> bool:
+        """Returns whether the task has no answers of its own, and is scored by agreement with its teacher."""
+        return bool(self.teacher and self.data) and not (self.answer or self.reward or self.text)
 
     @property
     def is_one_line(self) -> bool:
@@ -128,8 +135,10 @@ class TaskSettings(SharedSettings):
             raise ValueError("'text' is scored by perplexity, and takes no answer, choices or reward")
         if "answer" not in given and (dependent := given & {"choices", "match", "pattern"}):
             raise ValueError(f"'{min(dependent)}' needs an 'answer'")
-        if "prompt" in given and "answer" not in given and not self.reward:
-            raise ValueError("'prompt' needs an 'answer' or a 'reward'")
+        if "prompt" in given and "answer" not in given and not self.reward and not self.teacher:
+            raise ValueError("'prompt' needs an 'answer', a 'reward', or a 'teacher' whose answers count as right")
+        if self.is_prompts_only and self.num_fewshot:
+            raise ValueError("few-shot examples need an 'answer'")
         if len(given & {"choices", "match", "pattern"}) + bool(self.reward) > 1:
             raise ValueError("give only one of 'choices', 'match', 'pattern' and 'reward'")
         if "messages" in given and self.num_fewshot:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from evomerge.engine.requests import LoglikelihoodRequest
 from evomerge.errors import InputError
 from evomerge.fitness.document import Document
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
-from evomerge.fitness.references import Reference, target_reference
+from evomerge.fitness.references import Reference, answer_request, target_reference
 from evomerge.fitness.settings import TaskSettings
+from evomerge.fitness.tokenization import RequestTokenizer
 
 
 @dataclass(eq=False)
@@ -24,6 +26,9 @@ class Task:
     weight_by_size: bool  # whether a group's mean weights its subtasks by their number of documents
     left_out: int = 0  # number of documents dropped from the search split because a duplicate is held out
     _references: dict[Document, Reference | None] = field(default_factory=dict)
+    _teachers_requests: dict[tuple[Document, RequestTokenizer | None], LoglikelihoodRequest] = field(
+        default_factory=dict
+    )
 
     @property
     def name(self) -> str:
@@ -60,6 +65,13 @@ class Task:
         if document not in self._references:
             self._references[document] = target_reference(document)
         return self._references[document]
+
+    def teachers_request(self, document: Document, tokenizer: RequestTokenizer | None = None) -> LoglikelihoodRequest:
+        """Returns the request that scores the teacher's answer to a document, which it must have been asked."""
+        if (document, tokenizer) not in self._teachers_requests:
+            assert document.teachers_answer is not None
+            self._teachers_requests[document, tokenizer] = answer_request(document, document.teachers_answer, tokenizer)
+        return self._teachers_requests[document, tokenizer]
 
     def score(self, documents: Sequence[Document], values: Sequence[Any]) -> float:
         """Returns the metric aggregated over just these documents, or NaN if any value is None.

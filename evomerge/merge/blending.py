@@ -102,4 +102,5 @@ def _merge_tensor(blend: Blend, tensor: str, base: LazyTensor, inputs: tuple[Laz
     if are_equal and (used_base or method.is_idempotent(settings)):
         return inputs[0]
     keys = tuple([mask_key(blend.seed, name, tensor) for name in blend.models])
-    return MergedTensor(blend.method, used_base, inputs, tuple(settings.items()), keys)
+    correction = blend.fit.correction(tensor, inputs[0].shape) if blend.fit else None
+    return MergedTensor(blend.method, used_base, inputs, tuple(settings.items()), keys, correction)

@@ -54,7 +54,7 @@ class MergeGraph:
     def to_saved(self, *further: SavedStage) -> SavedMerge:
         """Returns what `merge.yaml` holds for this graph and any further stages."""
         sources, stages = self.sources, (*self.stages, *further)
-        return SavedMerge(
+        return SavedMerge.model_construct(
             format=FORMAT, sources=sources.locations, base=sources.base, stages=stages, output=sources.output
         )
 

@@ -8,6 +8,7 @@ from evomerge.checkpoint.architecture import LayerConfig
 from evomerge.checkpoint.remapped_rows import RemappedRows
 from evomerge.checkpoint.source import SourceTensor
 from evomerge.checkpoint.tensors import StoredTensor, TensorKey
+from evomerge.merge.factors import Correction
 
 
 class MergedTensor(NamedTuple):
@@ -18,6 +19,7 @@ class MergedTensor(NamedTuple):
     inputs: tuple["LazyTensor", ...]
     settings: tuple[tuple[str, Any], ...]  # the method's parameters; a per-input one is a tuple
     mask_keys: tuple[int, ...]  # the seed of each input's random mask
+    correction: Correction | None = None  # what a fit adds to the method's result
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,6 +66,16 @@ class LazyModel(NamedTuple):
         for index, layer in enumerate(self.layers):
             yield from ((TensorKey(index, role), lazy) for role, lazy in layer.lazy_tensors)
 
+    def without_corrections(self) -> "LazyModel":
+        """Returns the model as it is before its last fit."""
+
+        def plain(lazy_tensors: LazyTensors) -> LazyTensors:
+            return tuple(
+                (role, t._replace(correction=None) if isinstance(t, MergedTensor) else t) for role, t in lazy_tensors
+            )
+
+        return self._replace(layers=tuple(each._replace(lazy_tensors=plain(each.lazy_tensors)) for each in self.layers))
+
     @property
     def origins(self) -> list[int]:
         """Returns the index that each layer has in the source that it comes from."""
@@ -86,6 +98,8 @@ def leaves(lazy: Any) -> Iterator[StoredTensor]:
         yield lazy
     elif isinstance(lazy, RemappedRows):
         yield from leaves(lazy.parts)
+    elif isinstance(lazy, Correction):
+        yield from lazy.operands
     elif isinstance(lazy, tuple):
         yield from (leaf for part in lazy for leaf in leaves(part))
 

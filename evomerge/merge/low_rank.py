@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from evomerge.checkpoint.lora import LoraTensor
 from evomerge.checkpoint.lora_writing import LoraFactors
+from evomerge.merge.factors import Correction
 from evomerge.merge.lazy import LazyTensor, MergedTensor
 from evomerge.merge.materializer import Materializer
 from evomerge.merge.methods import METHODS
@@ -32,7 +33,7 @@ def factorise(
 ) -> Approximation:
     """Returns LoRA factors of `lazy` minus `base`, by truncated SVD where they cannot be exact.
 
-    They are exact if `lazy` is a weighted sum of LoRA adapters (without DoRA) on the base, and `rank` allows it.
+    They are exact if `lazy` adds only LoRA adapters (without DoRA) and fits to the base, and `rank` allows it.
     `check` raises on values that are not finite, before a decomposition would fail on them.
     """
     shares = _adapter_coefficients(lazy, base)
@@ -46,10 +47,13 @@ def factorise(
         return Approximation(factors, _squared_norm(change), _squared_norm(change.addmm_(*factors, alpha=-1)))
 
     lora_Bs, lora_As = [], []
-    for adapter, share in shares.items():
-        lora_B, lora_A = materializer.operand(adapter.lora_B).float(), materializer.operand(adapter.lora_A).float()
-        lora_B, lora_A = (lora_A.T, lora_B.T) if adapter.transposed else (lora_B, lora_A)
-        lora_Bs.append(lora_B * (share * adapter.scale))
+    for term, share in shares.items():
+        if isinstance(term, Correction):
+            lora_B, lora_A = term.load(materializer.operand)
+        else:
+            lora_B, lora_A = materializer.operand(term.lora_B).float(), materializer.operand(term.lora_A).float()
+            lora_B, lora_A, share = *((lora_A.T, lora_B.T) if term.transposed else (lora_B, lora_A)), share * term.scale
+        lora_Bs.append(lora_B * share)
         lora_As.append(lora_A)
     exact = LoraFactors(check(torch.cat(lora_Bs, 1)), check(torch.cat(lora_As)))
     (outer, left), (inner, right) = torch.linalg.qr(exact.lora_B), torch.linalg.qr(exact.lora_A.T)
@@ -60,8 +64,8 @@ def factorise(
     return Approximation(factors, _squared_norm(singular_values), _squared_norm(singular_values[rank:]))
 
 
-def _adapter_coefficients(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor, float] | None:
-    """Returns each adapter's coefficient if `lazy` is the base plus a weighted sum of LoRA updates, else None."""
+def _adapter_coefficients(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor | Correction, float] | None:
+    """Returns each adapter's coefficient if `lazy` is the base plus a weighted sum of low-rank terms, else None."""
     if lazy == base:
         return {}
     if isinstance(lazy, LoraTensor):
@@ -72,7 +76,7 @@ def _adapter_coefficients(lazy: LazyTensor, base: LazyTensor) -> dict[LoraTensor
     parts = [*zip(lazy.inputs, shares, strict=True), *([(lazy.base, 1 - sum(shares))] if lazy.base else [])]
     if abs(sum(share for _, share in parts) - 1) > 1e-9:  # the base itself is scaled
         return None
-    total = Counter[LoraTensor]()
+    total: Counter[Any] = Counter([lazy.correction] if lazy.correction else [])
     for part, share in parts:
         if (inner := _adapter_coefficients(part, base)) is None:
             return None

@@ -65,6 +65,10 @@ class Materializer:
     def blend_into(self, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> None:
         """Computes each merged tensor into the output tensor that it is paired with."""
         self.run_kernel(self._blend, jobs)
+        for lazy, out in jobs:
+            if lazy.correction:
+                left, right = lazy.correction.load(self.operand)
+                out.copy_((left @ right).add_(out))
 
     def run_kernel(self, kernel: kernels.Kernel, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> list[list[Tensor]]:
         """Runs the kernel for each job, and returns each job's results by chunk.

@@ -5,18 +5,21 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PrivateAttr, TypeAdapter, ValidationError, model_validator
+from safetensors import SafetensorError
 
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
 from evomerge.config.settings import InvalidSettings, Settings
 from evomerge.config.validation import Validation
-from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, read_yaml, to_yaml
-from evomerge.errors import ValidationIssue, suggestion, unknown_name
+from evomerge.config.yaml_file import MERGE_SIZE_FACTOR, YamlFile, read_yaml, to_yaml
+from evomerge.errors import InputError, ValidationIssue, error_context, suggestion, unknown_name
+from evomerge.merge.factors import Correction, Factors
 from evomerge.merge.method import Parameter, Value
 from evomerge.merge.methods import METHODS
 
-FORMAT = 1
+FORMAT = 2  # a merge that needs nothing of format 2 is written as format 1
+FACTORS_FOLDER = "fit"  # not beside the weights, where servers would load any safetensors file
 Coefficient = Value | dict[str, Value]  # one value for all tensors, or one for each tensor name
 
 
@@ -65,6 +68,37 @@ def _adapter(is_switch: bool, limits: tuple[float, float] | None, choices: tuple
     return TypeAdapter(Literal[choices] if choices else bool if is_switch else number)  # type: ignore[arg-type]
 
 
+class Fit(Settings):
+    """Describes the low-rank corrections that were fitted to a blend's matrices. `SavedMerge` stores their factors."""
+
+    teachers: dict[str, str]  # by task
+    settings: dict[str, float] = Field(default_factory=dict)  # for the reader; the factors alone decide the weights
+    _factors: Factors | None = PrivateAttr(None)
+    _coefficients: tuple[float, ...] = PrivateAttr(())
+
+    def with_factors(self, factors: Factors, coefficients: tuple[float, ...] = ()) -> "Fit":
+        """Returns a copy that has these factors, whose stacks are added up with these coefficients."""
+        fit = self.model_copy()
+        fit._factors, fit._coefficients = factors, coefficients
+        return fit
+
+    @property
+    def factors(self) -> Factors:
+        """Returns the factors as they are saved, without stacks."""
+        assert self._factors is not None
+        return self._factors.mixed(self._coefficients) if self._coefficients else self._factors
+
+    def correction(self, tensor: str, shape: tuple[int, ...]) -> Correction | None:
+        """Returns what is added to the tensor of this name, if anything."""
+        assert self._factors is not None
+        if (left := self._factors.tensors.get(f"{tensor}.left")) is None:
+            return None
+        right = self._factors.tensors.get(f"{tensor}.right")
+        if right is None or (left.shape[-2], right.shape[-1]) != shape or left.shape[-1] != right.shape[-2]:
+            raise InputError(f"the fitted factors of {tensor} do not have its shape")
+        return Correction(self._factors, tensor, self._coefficients)
+
+
 class Blend(Settings):
     """Describes a merge in parameter space. `models` holds per-input parameters, and `parameters` the shared ones."""
 
@@ -77,6 +111,7 @@ class Blend(Settings):
     # For each input and the base, the range of its layers to blend; the result has only those layers.
     layers: dict[str, tuple[NonNegativeInt, NonNegativeInt]] | None = None
     parameters: dict[str, Coefficient] = Field(default_factory=dict)
+    fit: Fit | None = None
     models: dict[str, dict[str, Coefficient]]
 
     @model_validator(mode="after")
@@ -195,6 +230,7 @@ class SavedMerge(Settings):
 
     format: int
     sources: dict[str, Location] = Field(min_length=1)
+    factors: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None  # the fingerprint that names the fits' file
     base: str | None = None  # the source that the others were tuned from
     stages: tuple[Annotated[SavedStage, Field(discriminator="space")], ...] = Field(min_length=1)
     output: Output
@@ -202,24 +238,53 @@ class SavedMerge(Settings):
     @model_validator(mode="before")
     @classmethod
     def _readable_format(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("format") != FORMAT:
+        if isinstance(given, dict) and given.get("format") not in range(1, FORMAT + 1):
             if "format" not in given:
                 raise ValueError("it has no 'format', so it is neither a merge.yaml nor a mergekit config")
-            raise ValueError(f"it has format {given['format']}, and this evomerge reads format {FORMAT}; upgrade it")
+            raise ValueError(
+                f"it has format {given['format']}, and this evomerge reads up to format {FORMAT}; upgrade it"
+            )
         return given
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         if unknown := {*self.output.sources_named().values(), self.base} - self.sources.keys() - {None}:
             raise ValueError(f"'{unknown.pop()}' is not a source")
+        if self.fits and self.factors is None:
+            raise ValueError("a stage has a 'fit', but 'factors' is missing")
         if fault := next(graph_faults(self.sources, self.stages), None):
             raise InvalidSettings([ValidationIssue((), fault.message)])
         return self
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Reads and validates a `merge.yaml`."""
-        return Validation(cls, read_yaml(path, room=MERGE_SIZE_FACTOR)).validated()
+        """Reads and validates a `merge.yaml`, and the factors that it names."""
+        return cls.from_yaml(read_yaml(path, room=MERGE_SIZE_FACTOR))
+
+    @classmethod
+    def from_yaml(cls, file: YamlFile) -> Self:
+        """Validates the content of a `merge.yaml`, and reads the factors that it names."""
+        merge = Validation(cls, file).validated()
+        if merge.factors is None:
+            return merge
+        path = file.folder / _factors_file(merge.factors)
+        with error_context(f"{file.name} needs its fitted factors, {path}", OSError, SafetensorError):
+            if (stored := Factors.from_bytes(path.read_bytes())).fingerprint != merge.factors:
+                raise InputError("they are not the ones that it was saved with")
+
+        def loaded(stage: SavedStage) -> SavedStage:
+            if not isinstance(stage, Blend) or stage.fit is None:
+                return stage
+            names = {name.rpartition("/"): tensor for name, tensor in stored.tensors.items()}
+            own = Factors({name: tensor for (owner, _, name), tensor in names.items() if owner == stage.name})
+            return stage.model_copy(update={"fit": stage.fit.with_factors(own)})
+
+        return merge.model_copy(update={"stages": tuple(map(loaded, merge.stages))})
+
+    @property
+    def fits(self) -> dict[str, Fit]:
+        """Returns the fit of each stage that has one."""
+        return {stage.name: stage.fit for stage in self.stages if isinstance(stage, Blend) and stage.fit}
 
     def every_location(self) -> dict[str, Location]:
         """Returns the sources' locations by name, and as NAME.base each adapter's base that is not a source."""
@@ -237,8 +302,23 @@ class SavedMerge(Settings):
 
         return self.model_copy(update={"sources": {name: changed(each) for name, each in self.sources.items()}})
 
-    def to_yaml(self) -> str:
-        """Returns the text of `merge.yaml`."""
-        document = self.model_dump(mode="json", exclude_none=True)
+    def files(self, name: str = "merge.yaml") -> dict[str, bytes]:
+        """Returns the files that hold this merge, by relative path: any factors first, and then the YAML file."""
+        files, fingerprint = {}, None
+        if self.fits:
+            tensors = {
+                f"{stage}/{key}": t for stage, fit in self.fits.items() for key, t in fit.factors.tensors.items()
+            }
+            fingerprint = (factors := Factors(tensors)).fingerprint
+            files[(Path(name).parent / _factors_file(fingerprint)).as_posix()] = factors.to_bytes()
+        version = FORMAT if self.fits or self.output.merge_towers else 1
+        document = self.model_copy(update={"format": version, "factors": fingerprint}).model_dump(
+            mode="json", exclude_none=True
+        )
         document["output"] = self.output.model_dump(mode="json", exclude_defaults=True)
-        return to_yaml(document)
+        return files | {name: to_yaml(document).encode(errors="backslashreplace")}
+
+
+def _factors_file(fingerprint: str) -> Path:
+    """Returns the file's path. Each content has its own, so that a crash never pairs a merge with other factors."""
+    return Path(FACTORS_FOLDER, f"{fingerprint[:12]}.safetensors")

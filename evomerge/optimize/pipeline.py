@@ -15,15 +15,17 @@ from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import DocumentBatch
 from evomerge.fitness.verdict import Verdict, compute_verdict
 from evomerge.merge.graph import MergeGraph
-from evomerge.merge.saved import SavedMerge, Unchanged
+from evomerge.merge.saved import Blend, SavedMerge, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
 from evomerge.optimize.callbacks import Callback
 from evomerge.optimize.phases.base import Phase, Work
 from evomerge.optimize.phases.evolve import Evolve
+from evomerge.optimize.phases.fit import Distill, FitLeastSquares
 from evomerge.optimize.phases.label import Label
 from evomerge.optimize.phases.screen import Screen
 from evomerge.optimize.phases.select import Select
-from evomerge.optimize.phases.warm_start import LearnScales, WarmStart
+from evomerge.optimize.phases.teach import Teach
+from evomerge.optimize.phases.warm_start import LateWarmStart, LearnScales, WarmStart
 from evomerge.optimize.plan import SearchPlan
 from evomerge.optimize.sampling import split_documents
 from evomerge.optimize.spaces import SPACES
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 
 # Every stage begins with `Label` and ends with `Select`. These lie between.
 PHASES: dict[str, tuple[type[Phase], ...]] = {
-    "parameters": (Screen, WarmStart, Evolve),
+    "parameters": (Screen, Teach, WarmStart, FitLeastSquares, LateWarmStart, Evolve, Distill),
     "data_flow": (WarmStart, Evolve, LearnScales),
 }
 
@@ -121,14 +123,16 @@ class Pipeline:
 
         space = SPACES[stage.space].of(stage, graph, list(inputs), best, plan.seed)
         self._executor.prefer(graph.models[name] for name in space.models)
-        start = space.start
+        start, entrants = space.start, list[tuple[str, SavedStage]]()
         if space.has_genes and (saved := stage.saved_start()):
             with error_context(f"stage '{stage.name}' cannot start from {stage.start}"):
                 space, start = space.starting_from(saved)
+            if isinstance(saved, Blend) and saved.fit and graph.models.keys() >= {*saved.inputs}:  # no genes give it
+                entrants.append(("the saved start", saved.model_copy(update={"name": stage.name})))
         rng = np.random.default_rng([plan.seed, len(graph.stages)])
         return StageState(
             graph, search, selection, baselines, inputs, best, objective, rng, budget,
-            self._executor.supports_gradients, space, start,
+            self._executor.supports_gradients, space, start, entrants=tuple(entrants),
         )  # fmt: skip
 
     def _judge(self, graph: MergeGraph, published: str | None) -> Verdict:

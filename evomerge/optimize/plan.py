@@ -1,13 +1,15 @@
 """The plan of a search, and what follows from it before any weights load."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from evomerge.engine.memory_plan import Workload
 from evomerge.engine.requests import GenerateRequest
 from evomerge.errors import ErrorCollector, InputError, ValidationIssue, error_context
-from evomerge.fitness.baselines import Baseline
+from evomerge.fitness import chat_task
+from evomerge.fitness.chat_task import ChatTask
+from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.task import Task
 from evomerge.merge.blending import freeze_pattern
 from evomerge.merge.methods import METHODS
@@ -34,6 +36,15 @@ class SearchPlan:
     seed: int
     is_default: bool  # the recipe asks for the default search
     is_output_free: bool  # it does not say whose config or tokenizer the result takes
+    chat_task: ChatTask | None = None  # still to be loaded
+
+    def with_chat_task(self, evaluator: Evaluator) -> "SearchPlan":
+        """Returns the plan with the task that keeps chat, if it needs one, among the recipe's tasks."""
+        if self.chat_task is None:
+            return self
+        tasks = [*self.tasks, self.chat_task.load(evaluator, self.baselines[self.chat_task.teacher], self.seed)]
+        by_stage = {stage.name: self.stage_tasks[stage.name] if stage.fitness else tasks for stage in self.stages}
+        return replace(self, tasks=tasks, stage_tasks=by_stage, chat_task=None)
 
     def every_task(self) -> list[Task]:
         """Returns the recipe's tasks, and those of single stages."""
@@ -53,7 +64,8 @@ class SearchPlan:
         stacked = [stage for stage in self.stages if stage.order == "stacked"]
         layers = [min(depths[stage.name], sum(depths[name] for name in stage.inputs)) for stage in stacked]
         statistics = max(METHODS[stage.method].statistic_bytes * len(stage.inputs) for stage in self.stages)
-        return Workload(sequence_lengths(self.every_task()), max(layers, default=0), statistics)
+        chats = [chat_task.MAX_LENGTH] * chat_task.PROMPTS if self.chat_task else []
+        return Workload(sequence_lengths(self.every_task()) + chats, max(layers, default=0), statistics)
 
     def plain_merges(self, name: str) -> dict[str, Blend]:
         """Returns the merges that people try before they search, each as a stage of this name."""

@@ -1,5 +1,6 @@
 """A stage of a recipe."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_validator
@@ -14,10 +15,26 @@ from evomerge.optimize.optimizers import OPTIMIZERS
 
 BUDGET_KEYS = ("candidates", "minutes")
 KEYS_OF_SPACE = {
-    "parameters": {"method", "normalize", "genes", "bounds", "freeze", "filters", "smooth", "parameters", "screening"},
+    "parameters": {
+        "method",
+        "normalize",
+        "genes",
+        "bounds",
+        "freeze",
+        "filters",
+        "smooth",
+        "parameters",
+        "screening",
+        "fit",
+    },
     "data_flow": {"order", "repeats", "scaling", "max_layers"},
 }
 Name = Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=100)]
+
+
+def fits_by_default(given: Mapping[str, Any]) -> bool:
+    """Returns whether a stage with these keys has the fit. One that states its search stays that search."""
+    return "method" not in given and given.get("warm_start") not in (False, "no", "off")
 
 
 class Stage(Settings):
@@ -47,6 +64,7 @@ class Stage(Settings):
     filters: tuple[str, ...] = ()
     smooth: bool = False
     screening: bool = True
+    fit: bool = False  # the default depends on other keys
     parameters: dict[str, Value] = Field(default_factory=dict)
 
     order: Literal["aligned", "stacked"] = "aligned"
@@ -77,6 +95,8 @@ class Stage(Settings):
         }
         if given.get("order") == "stacked" or not method.has_gradient:
             defaults["warm_start"] = False
+        if given.get("space") == "parameters":
+            defaults["fit"] = fits_by_default(given)
         if (defaults | given).get("warm_start") is False:
             defaults["genes"] = "model"
         return defaults | given
@@ -101,6 +121,9 @@ class Stage(Settings):
             "models": self.models and len(set(self.models)) < len(self.models) and "it names one model twice",
             "normalize": self.normalize and "normalize" not in method.parameters and f"{self.method} has no such step",
             "warm_start": self.warm_start and not method.has_gradient and f"{self.method} has no gradient to follow",
+            "fit": self.fit
+            and "weight" not in method.parameters
+            and f"{self.method} has no weights to start a fit from",
             "smooth": self.smooth and isinstance(self.genes, str) and "it needs `genes: N`, a number of layers",
         }
         faults = [

@@ -1,12 +1,16 @@
 """The state of a stage, which each phase takes and returns, and the outcome that it ends in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from evomerge.engine.requests import FitTask, LoglikelihoodRequest
+from evomerge.fitness.document import Document
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.fitness.task import Task
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.saved import SavedStage
@@ -36,6 +40,20 @@ class StageOutcome:
     objective: Objective
 
 
+class TaughtTask(NamedTuple):
+    """Holds a task's teacher, and for each search document its prompt with that teacher's answer."""
+
+    task: Task
+    teacher: str
+    model: LazyModel
+    requests: dict[Document, LoglikelihoodRequest]
+
+    def for_a_fit(self, without: Collection[Document] = ()) -> FitTask:
+        """Returns the task as the engine takes it. A task that has only a floor counts as much as a usual one."""
+        requests = tuple(request for document, request in self.requests.items() if document not in without)
+        return FitTask(requests or tuple(self.requests.values()), self.task.settings.weight or 1.0)
+
+
 @dataclass(frozen=True)
 class StageState:
     """Holds all that is known of a stage so far. A phase returns a copy with its own findings filled in."""
@@ -53,6 +71,11 @@ class StageState:
     space: Space
     start: np.ndarray  # the genes that the search starts from
     labelled: Sequence[DocumentBatch] = ()  # the search documents that have reference answers
+    taught: Sequence[TaughtTask] = ()  # the tasks, if a fit is to come or has been kept
+    needs_warm_start: bool = True  # false while a fit takes its place
+    has_tried_warm_start: bool = False
+    is_start_outdated: bool = False  # an entrant has taken its place in the final
+    entrants: tuple[tuple[str, SavedStage], ...] = ()  # finalists that the space cannot express
     warm_genes: np.ndarray | None = None  # the genes after a warm start that helped
     finds: tuple[tuple[str, np.ndarray], ...] = ()  # genes worth a place in the final, the most promising first
     num_candidates: int = 0  # that evolution scored

@@ -14,7 +14,7 @@ from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFlo
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import check_inputs, graph_faults
 from evomerge.optimize.optimizers import OPTIMIZERS
-from evomerge.optimize.stage import BUDGET_KEYS, KEYS_OF_SPACE, Stage
+from evomerge.optimize.stage import BUDGET_KEYS, KEYS_OF_SPACE, Stage, fits_by_default
 
 BASE = "base"
 MAX_MODELS_OR_STAGES = 256  # the limit on the number of models, and on the number of stages
@@ -24,7 +24,7 @@ _DEFAULT_STAGE = {"name": "merge", "space": "parameters"}
 def _with_method(stage: Any, base: Any) -> Any:
     """Defaults a parameter-space stage to `linear` if there is no base, since there are then no task vectors."""
     is_blend = isinstance(stage, dict) and stage.get("space") == "parameters"
-    return {"method": "linear"} | stage if is_blend and not base else stage
+    return {"method": "linear", "fit": fits_by_default(stage)} | stage if is_blend and not base else stage
 
 
 class _Adapter(TypedDict):
@@ -51,6 +51,7 @@ class Recipe(Settings):
     fitness: FitnessSettings
     stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_MODELS_OR_STAGES)] | None = None
     output: Output = Output()
+    keep_chat: bool = True
     minutes: PositiveFloat | None = None
     seed: int = Field(0, ge=0)
 
@@ -121,6 +122,10 @@ class Recipe(Settings):
         lists: dict[KeyPath, TaskList | None] = {("stages", i): s.fitness for i, s in enumerate(self.stages or [])}
         for place, fitness in ({(): self.fitness} | lists).items():
             for index, task in enumerate(fitness.tasks if fitness else []):
+                if task.teacher is not None and task.teacher not in self.locations:
+                    yield unknown_name(
+                        (*place, "fitness", "tasks", index, "teacher"), "model", task.teacher, self.locations
+                    )
                 if isinstance(floor := task.at_least, SourceFloor) and floor.source not in self.locations:
                     at = *place, "fitness", "tasks", index, "at_least", "source"
                     yield unknown_name(at, "model", floor.source, self.locations)

@@ -40,10 +40,11 @@ def candidates(lines: Sequence[Line]) -> str:
     return image()
 
 
-def warm_start(lines: Sequence[Line]) -> str:
-    """Returns a chart of each gradient step's log-likelihood, and its moving average, against time."""
-    with _chart("minutes of work", "log-likelihood of the answers") as (axes, image):
-        minutes, values = _against_time(lines, "likelihood")
+def gradient_steps(lines: Sequence[Line], objective: str) -> str:
+    """Returns a chart of each gradient step's objective, and its moving average, against time."""
+    labels = {"likelihood": "log-likelihood of the answers", "divergence": "divergence from the teachers"}
+    with _chart("minutes of work", labels[objective]) as (axes, image):
+        minutes, values = _against_time(lines, objective)
         axes.plot(minutes, values, ".", color=COLOURS[0], alpha=0.35, label="a step")
         means = [np.mean(values[max(0, end - 9) : end + 1]) for end in range(len(values))]
         axes.plot(minutes, means, color=COLOURS[1], label="mean of the last ten")

@@ -13,12 +13,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from evomerge.atomic import TEMPORARY_GLOB, atomic_path, write_text_atomically
+from evomerge.atomic import TEMPORARY_GLOB, atomic_path, write_atomically
 from evomerge.checkpoint.location import files_matching, fingerprint_files
 from evomerge.checkpoint.tensors import read_json
 from evomerge.checkpoint.writing import check_unused, new_folder
 from evomerge.errors import InputError, error_context
-from evomerge.merge.saved import SavedMerge
+from evomerge.merge.saved import FACTORS_FOLDER, SavedMerge
 from evomerge.optimize.stage import BUDGET_KEYS
 from evomerge.run.history import History, to_json
 from evomerge.runtime.sqlite_cache import SqliteCache
@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
 _MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"  # the second is the store of `ResultCache`
-_RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml")
+_FACTORS = (f"{FACTORS_FOLDER}/*.safetensors", f"pareto/{FACTORS_FOLDER}/*.safetensors")
+_RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml", *_FACTORS)
+_NEWER_KEYS = ("fit", "keep_chat")  # than format 1
 _SECONDS_BETWEEN_BESTS = 5
 
 
@@ -124,7 +126,7 @@ class RunFolder:
         copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
         with new_folder(copy) as draft:
             for file in files_matching(self.path, (*_RECORDS, _MARKER, "report.html")):
-                (target := draft / file.relative_to(self.path)).parent.mkdir(exist_ok=True)
+                (target := draft / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
         log.info("The run that was in %s is kept in %s.", self.path, copy)
 
@@ -149,20 +151,24 @@ class RunFolder:
         is_due = time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS
         if is_due and not any(history.is_replaying() for history in self._histories.values()):
             with self.writing():
-                write_text_atomically(self.path / "merge.yaml", merge().to_yaml())
+                self._replace_files(merge().files(), _FACTORS[:1])
             self._best_kept_at = time.monotonic()
 
-    def finish(self, files: Mapping[str, str], write_model: Callable[[Path], None]) -> None:
+    def finish(self, files: Mapping[str, bytes], write_model: Callable[[Path], None]) -> None:
         """Writes the model and the result files, and marks the run as finished."""
         with self.writing():
             for history in self._histories.values():
                 history.finish()
             self._replace_model(write_model)
-            for stale in self.path.glob("pareto/*.yaml"):
-                stale.unlink()
-            for name, text in files.items():
-                write_text_atomically(self.path / name, text)
+            self._replace_files(files, ("pareto/*.yaml", *_FACTORS))
             self._save(records=self._record_fingerprints(), finished=True)
+
+    def _replace_files(self, files: Mapping[str, bytes], outdated: tuple[str, ...]) -> None:
+        """Writes the files in order, and then removes any other that matches one of the patterns."""
+        for name, content in files.items():
+            write_atomically(self.path / name, content)
+        for stale in set(files_matching(self.path, outdated)) - {self.path / name for name in files}:
+            stale.unlink()
 
     def _replace_model(self, write: Callable[[Path], None]) -> None:
         with atomic_path(self.model, durable=True) as draft:
@@ -172,14 +178,18 @@ class RunFolder:
             self._save(model=self._model_fingerprint(draft), earlier_model=earlier)
 
     def _drafts(self) -> list[Path]:
-        return [draft for folder in ("", "pareto", _EARLIER) for draft in (self.path / folder).glob(TEMPORARY_GLOB)]
+        return [
+            draft
+            for folder in ("", "pareto", FACTORS_FOLDER, _EARLIER)
+            for draft in (self.path / folder).glob(TEMPORARY_GLOB)
+        ]
 
     def _model_fingerprint(self, folder: Path | None = None) -> str:
         return fingerprint_files(sorted(file for file in (folder or self.model).rglob("*") if file.is_file()))
 
     def _save(self, **changes: Any) -> None:
         self._state |= changes
-        write_text_atomically(self.path / _MARKER, to_json(self._state, indent=2) + "\n")
+        write_atomically(self.path / _MARKER, to_json(self._state, indent=2) + "\n")
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -197,7 +207,7 @@ def _budgets(recipe: dict[str, Any]) -> list[Any]:
 def _without_paths(value: Any) -> Any:
     """Returns the value without its paths and budgets. A reward keeps the name of its function."""
     if isinstance(value, dict):
-        return {key: _without_paths(value[key]) for key in value if key not in ("path", *BUDGET_KEYS)}
+        return {key: _without_paths(value[key]) for key in value if key not in ("path", *BUDGET_KEYS, *_NEWER_KEYS)}
     if isinstance(value, list):
         return [_without_paths(each) for each in value]
     return value.partition(".py:")[2] if isinstance(value, str) and value.startswith(("/", "../")) else value

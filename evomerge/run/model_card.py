@@ -23,7 +23,7 @@ def model_card_files(
     adapter_on: Location | None = None,
     adapter_error: float = 0.0,
 ) -> dict[str, bytes]:
-    """Returns the bytes of README.md and merge.yaml by file name.
+    """Returns the bytes of README.md, merge.yaml and any fitted factors, by file name.
 
     `summary` is the content of result.json. For an adapter, `adapter_on` is its base model.
     """
@@ -57,6 +57,7 @@ def model_card_files(
         merged=[name for name in merge.sources if name != merge.base] or merge.sources,
         licences=licences,
         steps=map(_step, merge.stages),
+        fits=merge.fits,
         summary=summary,
         unchanged=graph.unchanged_source,
         is_adapter=bool(adapter_on),
@@ -65,7 +66,7 @@ def model_card_files(
         command=Markup(" ".join(command.splitlines())),
         has_local_sources=bool(local),
     )
-    return {"README.md": text.encode(), "merge.yaml": merge.with_locations(portable).to_yaml().encode()}
+    return {"README.md": text.encode()} | merge.with_locations(portable).files()
 
 
 def _licence(location: Location, sources: Sources) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from evomerge.atomic import write_text_atomically
+from evomerge.atomic import write_atomically
 from evomerge.checkpoint.tensors import read_json
 from evomerge.errors import InputError, error_context
 from evomerge.merge.saved import Blend, Coefficient, LayerPath, SavedMerge, SavedStage
@@ -41,7 +41,7 @@ def write_report(folder: Path) -> Path:
         fronts=[_front(stage) for stage in (result["stages"] if result else []) if stage["pareto"]],
     )
     with error_context(f"cannot write to {folder}", OSError):
-        write_text_atomically(folder / REPORT, page)
+        write_atomically(folder / REPORT, page)
     return folder / REPORT
 
 
@@ -68,8 +68,9 @@ def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _progress(stages: list[str], candidates: list[Any], gradient_steps: list[Any]) -> Iterator[tuple[str, str]]:
     """Yields a title and a chart for each stage's gradient steps and for its candidates."""
     for stage in stages:
-        if lines := [line for line in gradient_steps if line["stage"] == stage]:
-            yield f"{stage}: {len(lines)} gradient steps", figures.warm_start(lines)
+        for objective in ("likelihood", "divergence"):
+            if lines := [line for line in gradient_steps if line["stage"] == stage and objective in line]:
+                yield f"{stage}: {len(lines)} gradient steps", figures.gradient_steps(lines, objective)
         if lines := [line for line in candidates if line["stage"] == stage]:
             by = " and ".join(sorted(set(lines[0]["ranked_by"].values())))
             yield f"{stage}: {len(lines)} candidates, ranked by {by}", figures.candidates(lines)

@@ -1,7 +1,9 @@
 """A model as plain numbers, which mean the same on any machine that has opened the same sources."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
+from evomerge.merge.factors import Correction, Factors
 from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, LazyTensors, MergedTensor, ScaledTensor
 from evomerge.merge.sources import Sources
 
@@ -14,6 +16,7 @@ class ModelCodec:
         models = [*sources.models.values(), *map(sources.original, sources.models)]
         self._lazy_tensors = [lazy for model in models for _, lazy in model.items()]
         self._places = {lazy: place for place, lazy in enumerate(self._lazy_tensors)}
+        self.factors = WeakValueDictionary[str, Factors]()  # by fingerprint; a code names them, and does not hold them
 
     def encode(self, model: LazyModel) -> Any:
         """Returns the model as plain values, which are the same in every process."""
@@ -35,7 +38,18 @@ class ModelCodec:
 
     def _encode(self, lazy: LazyTensor) -> Any:
         if isinstance(lazy, MergedTensor):
-            return lazy.method, lazy.base and self._encode(lazy.base), [*map(self._encode, lazy.inputs)], *lazy[3:]
+            code = (
+                lazy.method,
+                lazy.base and self._encode(lazy.base),
+                [*map(self._encode, lazy.inputs)],
+                lazy.settings,
+                lazy.mask_keys,
+            )
+            if lazy.correction is None:
+                return code
+            factors, *rest = lazy.correction
+            self.factors[factors.fingerprint] = factors
+            return *code, (factors.fingerprint, *rest)
         if isinstance(lazy, ScaledTensor):
             return self._encode(lazy.lazy), lazy.factor, lazy.offset
         return self._places[lazy]
@@ -45,7 +59,7 @@ class ModelCodec:
             return self._lazy_tensors[code]
         if not isinstance(code[0], str):
             return ScaledTensor(self._decode(code[0]), *code[1:])
-        method, base, inputs, *rest = code
-        return MergedTensor(
-            method, None if base is None else self._decode(base), tuple(map(self._decode, inputs)), *rest
-        )
+        method, base, inputs, settings, mask_keys, *fitted = code
+        corrections = [Correction(self.factors[fingerprint], *rest) for fingerprint, *rest in fitted]
+        base = None if base is None else self._decode(base)
+        return MergedTensor(method, base, tuple(map(self._decode, inputs)), settings, mask_keys, *corrections)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from evomerge.engine.engine import Engine
 from evomerge.engine.memory_plan import MemoryPlan
-from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.engine.requests import FitRequest, FitResult, Gradient, GradientRequest, ModelOutput, Shards
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.materializer import Materializer
 
@@ -34,6 +34,9 @@ class Executor(Protocol):
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         """Returns a gradient. It is called only if `supports_gradients`."""
 
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        """Returns fitted factors. It is called only if `supports_gradients`."""
+
 
 class LocalExecutor(Executor):
     """Runs everything on one engine in this process."""
@@ -50,3 +53,6 @@ class LocalExecutor(Executor):
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         return self._engine.gradient(model, request)
+
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        return self._engine.fit(model, teachers, request)

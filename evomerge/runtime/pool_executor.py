@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from evomerge.engine.memory_plan import Workload
-from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.engine.requests import FitRequest, FitResult, Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.materializer import Materializer
 from evomerge.merge.sources import Sources
@@ -53,10 +54,28 @@ class PoolExecutor(Executor):
         self._threads.shutdown(cancel_futures=True)
 
     def prefer(self, inputs: Iterable[LazyModel]) -> None:
-        self._preferred = [self._codec.encode(model) for model in inputs]
+        self._inputs = list(inputs)  # which keeps their factors alive
+        self._preferred = [self._codec.encode(model) for model in self._inputs]
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
-        return self._pool.run(lambda call: call("gradient", self._preferred, self._codec.encode(model), request))
+        code = self._codec.encode(model)
+        return self._run(lambda call: call("gradient", self._preferred, code, request))
+
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        codes = [*map(self._codec.encode, [model, *teachers])]
+        content, divergences = self._run(lambda call: call("fit", self._preferred, codes, request))
+        return FitResult(Factors.from_bytes(content), divergences)
+
+    def _run(self, job: Callable[[Callable[..., Any]], Any]) -> Any:
+        """Runs the job on a free worker, which first gets the fitted factors that it lacks."""
+
+        def with_factors(call: Callable[..., Any]) -> Any:
+            if factors := dict(self._codec.factors):
+                for fingerprint in call("keep_factors", list(factors)):
+                    call("add_factors", factors[fingerprint].to_bytes())
+            return job(call)
+
+        return self._pool.run(with_factors)
 
     def execute(self, items: Sequence[WorkItem]) -> Iterator[tuple[int, ModelOutput]]:
         codes = [self._codec.encode(model) for item in items for model in item.models]
@@ -72,7 +91,7 @@ class PoolExecutor(Executor):
             if not future.cancelled() and future.exception():
                 arrivals.put(future.exception())
 
-        futures = [self._threads.submit(self._pool.run, partial(work, job)) for job in jobs]
+        futures = [self._threads.submit(self._run, partial(work, job)) for job in jobs]
         for future in futures:
             future.add_done_callback(on_done)
         parts: list[dict[int, ModelOutput]] = [{} for _ in codes]

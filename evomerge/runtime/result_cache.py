@@ -2,19 +2,32 @@
 
 import marshal
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import xxhash
+from safetensors import SafetensorError
 
 from evomerge.checkpoint.tensors import TensorKey
-from evomerge.engine.requests import RESPONSE_TYPES, Gradient, GradientRequest, ModelOutput, Request
+from evomerge.engine.requests import (
+    RESPONSE_TYPES,
+    FitRequest,
+    FitResult,
+    Gradient,
+    GradientRequest,
+    ModelOutput,
+    Request,
+)
+from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 from evomerge.runtime.clock import WorkClock
 from evomerge.runtime.codec import ModelCodec
 from evomerge.runtime.executor import Executor
 from evomerge.runtime.sharding import execute_in_shards
 from evomerge.runtime.sqlite_cache import SqliteCache
+
+_PIECE_BYTES = 64 << 20
 
 
 class ResultCache:
@@ -57,6 +70,25 @@ class ResultCache:
             entry = self._save(key, [value, [[*at, each.tolist()] for at, each in weights.items()], scales.tolist()])
         total, by_tensor, by_layer = self._use(key, entry)
         return Gradient(total, {TensorKey(*at): np.array(each) for *at, each in by_tensor}, np.array(by_layer))
+
+    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        """Returns fitted factors."""
+        tasks = [([*map(tuple, task.requests)], task.weight) for task in request.tasks]
+        key = f"fit {_digest([[*map(self._name, [model, *teachers])], type(request).__name__, tasks, request[1:]])}"
+        if (entry := self._load(key)) is None or (factors := self._stored_factors(*entry[1][:2])) is None:
+            factors, divergences = self._executor.fit(model, teachers, request)
+            starts = range(0, len(content := factors.to_bytes()), _PIECE_BYTES)
+            for piece, start in enumerate(starts):
+                self._store.put_bytes(f"factors {factors.fingerprint} {piece}", content[start : start + _PIECE_BYTES])
+            entry = self._save(key, [factors.fingerprint, len(starts), divergences])
+        return FitResult(factors, self._use(key, entry)[2])
+
+    def _stored_factors(self, fingerprint: str, pieces: int) -> Factors | None:
+        content = b"".join(self._store.get_bytes(f"factors {fingerprint} {piece}") for piece in range(pieces))
+        with suppress(SafetensorError):
+            if (factors := Factors.from_bytes(content)).fingerprint == fingerprint:
+                return factors
+        return None
 
     def _load(self, key: str) -> Any:
         if (entry := self._store.get(key)) is not None:

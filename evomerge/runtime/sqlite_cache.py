@@ -44,17 +44,24 @@ class SqliteCache:
 
     def get(self, key: str) -> Any:
         """Returns the value that is stored under a key, or None."""
-        with self._lock, error_context(self._context, sqlite3.Error):
-            row = self._database.execute("SELECT value FROM memo WHERE key = ?", [key]).fetchone()
         with suppress(zlib.error, TypeError):  # zlib has a checksum
-            return json.loads(zlib.decompress(row[0]))
+            return json.loads(zlib.decompress(self.get_bytes(key)))
         return None
 
     def put(self, key: str, value: Any) -> None:
         """Stores a value under a key."""
-        packed = zlib.compress(json.dumps(value).encode(), 1)
+        self.put_bytes(key, zlib.compress(json.dumps(value).encode(), 1))
+
+    def get_bytes(self, key: str) -> bytes:
+        """Returns the bytes that are stored under a key, unchecked, or none."""
         with self._lock, error_context(self._context, sqlite3.Error):
-            self._database.execute("INSERT OR REPLACE INTO memo VALUES (?, ?)", [key, packed])
+            row = self._database.execute("SELECT value FROM memo WHERE key = ?", [key]).fetchone()
+        return row[0] if row and isinstance(row[0], bytes) else b""
+
+    def put_bytes(self, key: str, content: bytes) -> None:
+        """Stores up to a gigabyte under a key."""
+        with self._lock, error_context(self._context, sqlite3.Error):
+            self._database.execute("INSERT OR REPLACE INTO memo VALUES (?, ?)", [key, content])
 
     def close(self) -> None:
         """Closes the database."""

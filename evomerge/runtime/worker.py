@@ -17,9 +17,10 @@ from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
 from evomerge.engine.engine import start_engine
 from evomerge.engine.memory_plan import MemoryPlan, Workload, plan_memory
-from evomerge.engine.requests import Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.engine.requests import FitRequest, Gradient, GradientRequest, ModelOutput, Shards
 from evomerge.errors import InputError, error_context
 from evomerge.merge.devices import choose_device
+from evomerge.merge.factors import Factors
 from evomerge.merge.sources import Sources
 from evomerge.runtime.codec import ModelCodec
 
@@ -50,6 +51,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._preferred: Any = None
+        self._factors: list[Factors] = []  # the codec refers to them weakly
         self._thread: int | None = None
         self._log = BufferingHandler(sys.maxsize)
         logging.getLogger("evomerge").addHandler(self._log)
@@ -93,6 +95,23 @@ class Worker:
         """Returns the gradient for an encoded model."""
         self._prefer(preferred)
         return self._engine.gradient(self._codec.decode(code), request)
+
+    def fit(self, preferred: Any, codes: Sequence[Any], request: FitRequest) -> tuple[bytes, Sequence[float]]:
+        """Returns the factors, as a file's contents, and the divergences, for an encoded model and its teachers."""
+        self._prefer(preferred)
+        model, *teachers = map(self._codec.decode, codes)
+        factors, divergences = self._engine.fit(model, teachers, request)
+        return factors.to_bytes(), divergences
+
+    def keep_factors(self, fingerprints: Sequence[str]) -> list[str]:
+        """Forgets all fitted factors but these, and returns those of them that it lacks."""
+        self._factors = [each for each in self._factors if each.fingerprint in fingerprints]
+        return sorted(set(fingerprints) - {each.fingerprint for each in self._factors})
+
+    def add_factors(self, content: bytes) -> None:
+        """Takes fitted factors, to which encoded models may then refer."""
+        factors = Factors.from_bytes(content)
+        self._factors.append(self._codec.factors.setdefault(factors.fingerprint, factors))
 
     def _prefer(self, codes: Any) -> None:
         if codes != self._preferred:

@@ -11,8 +11,10 @@ import torch
 
 from evomerge.checkpoint.architecture import can_fold_scales, is_causal_lm
 from evomerge.checkpoint.source import Source
+from evomerge.engine.fit.runner import LayerRunner
 from evomerge.engine.hf.generation import generate
 from evomerge.engine.hf.gradient import compute_gradient
+from evomerge.engine.hf.layer_runner import TransformersLayerRunner
 from evomerge.engine.hf.loading import load_hf_model, spread_placement
 from evomerge.engine.hf.resident_model import ResidentModel
 from evomerge.engine.hf.scoring import can_share_prefixes, score
@@ -37,6 +39,8 @@ from evomerge.merge.sources import Sources
 
 class TransformersBackend:
     """Keeps one transformers model on the device, merges each candidate into it, and runs transformers' own code."""
+
+    holds_the_model = True
 
     def __init__(self, sources: Sources, tokenizer: Any, weight_cache: WeightCache) -> None:
         self._sources, self._weight_cache = sources, weight_cache
@@ -63,6 +67,10 @@ class TransformersBackend:
         resident = self._update(model, self._template(model, has_images=False))
         learns_scales = can_fold_scales(self._sources.config["model_type"])
         return compute_gradient(resident, model, request, self._weight_cache, learns_scales)
+
+    def layer_runner(self, model: LazyModel, is_reused: bool, saves_memory: bool) -> LayerRunner:
+        """Merges the model into the resident one, and returns its runner."""
+        return TransformersLayerRunner(self._update(model, self._template(model, has_images=False)), model)
 
     def release(self) -> None:
         """Frees the resident model."""

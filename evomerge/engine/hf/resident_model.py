@@ -64,15 +64,18 @@ class ResidentModel:
         """Returns the name that a tensor of the language model has in the checkpoint."""
         return (self._template.vlm or self._template).naming.name(key)
 
+    def layer(self, index: int) -> torch.nn.Module:
+        """Returns one of the language model's decoder layers."""
+        name = self.names.target(self.checkpoint_name(TensorKey(index, "weight")))[0]
+        return self.module.get_submodule(name.removesuffix(".weight"))
+
     @contextmanager
     def scaled(self, scales: Sequence[float | Tensor]) -> Iterator[None]:
         """Multiplies each layer's input by its scale until the block ends."""
         with ExitStack() as hooks:
             for index, scale in enumerate(scales):
                 if isinstance(scale, Tensor) or scale != 1:
-                    name = self.names.target(self.checkpoint_name(TensorKey(index, "weight")))[0]
-                    layer = self.module.get_submodule(name.removesuffix(".weight"))
-                    hooks.enter_context(layer.register_forward_pre_hook(partial(_scale_input, scale)))
+                    hooks.enter_context(self.layer(index).register_forward_pre_hook(partial(_scale_input, scale)))
             yield
 
     @cached_property

@@ -13,7 +13,7 @@ from torch import Tensor
 from evomerge.checkpoint.architecture import long_rope_threshold, pads_to_chunks
 from evomerge.engine.hf.batching import padded
 from evomerge.engine.hf.scoring_plan import ForwardPass, plan_passes
-from evomerge.engine.requests import LoglikelihoodRequest
+from evomerge.engine.requests import LoglikelihoodRequest, Tokens
 
 # The error that sharing may add, as a share of what the prefix itself changes, by the bytes of the dtype.
 _TOLERANCE = {4: 0.01, 2: 0.15}
@@ -24,8 +24,8 @@ _plan_passes = lru_cache(maxsize=8)(plan_passes)
 def score(
     model: Any, requests: Sequence[LoglikelihoodRequest], batch_tokens: int, shares_prefixes: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each request's log-likelihood, and whether its scored tokens are all greedy."""
-    sums, greedy = np.zeros(len(requests)), np.ones(len(requests), bool)
+    """Returns each request's log-likelihood, and how many of its scored tokens are not greedy."""
+    sums, misses = np.zeros((2, len(requests)))
     for passes in _plan_passes(tuple(requests), batch_tokens, long_rope_threshold(model.config), shares_prefixes):
         cache, results = None, []
         for each in passes:
@@ -33,23 +33,35 @@ def score(
             results.append(result)
         for each, (values, is_greedy) in zip(passes, results, strict=True):
             np.add.at(sums, each.owners, values.cpu().numpy())
-            np.logical_and.at(greedy, each.owners, is_greedy.cpu().numpy())
-    return sums, greedy
+            np.add.at(misses, each.owners, ~is_greedy.cpu().numpy())
+    return sums, misses
 
 
 def log_probabilities(
     model: Any, forward: ForwardPass, cache: Any = None, use_cache: bool = False
 ) -> tuple[Tensor, Tensor, Any]:
     """Returns each scored token's log-probability, whether it is the most likely token, and the cache."""
+    needed, inverse = np.unique(forward.places, return_inverse=True)
+    logits, cache = logits_at(model, forward.sequences, needed, forward.start, forward.cache_rows, cache, use_cache)
+    logits = logits.float().log_softmax(-1)
+    rows, targets = (torch.from_numpy(each).to(logits.device) for each in (inverse, forward.targets))
+    return logits[rows, targets], logits.argmax(-1)[rows] == targets, cache
+
+
+def logits_at(
+    model: Any, sequences: Sequence[Tokens], places: np.ndarray, start: int = 0, cache_rows: Sequence[int] = (),
+    cache: Any = None, use_cache: bool = False,
+) -> tuple[Tensor, Any]:  # fmt: skip
+    """Returns the logits at these places of a padded batch, and the cache. The arguments are as in `ForwardPass`."""
     # Padding on the right comes after every scored token, so it changes nothing even in a recurrent layer.
-    tokens, mask = padded(forward.sequences, "right", model.device)
-    needed, rows = (torch.from_numpy(each).to(model.device) for each in np.unique(forward.places, return_inverse=True))
+    tokens, mask = padded(sequences, "right", model.device)
+    needed = torch.from_numpy(places).to(model.device)
     inputs: dict[str, Any] = {
         "input_ids": tokens,
-        "attention_mask": torch.nn.functional.pad(mask, (forward.start, 0), value=1),
+        "attention_mask": torch.nn.functional.pad(mask, (start, 0), value=1),
     }
-    if forward.start:
-        cache.reorder_cache(torch.tensor(forward.cache_rows).to(model.device))
+    if start:
+        cache.reorder_cache(torch.tensor(cache_rows).to(model.device))
         inputs["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = cache
     if pads_to_chunks(model.config) and not (tokens.is_cuda and find_spec("fla")):
         inputs["chunk_size"] = min(tokens.shape[1], _LINEAR_ATTENTION_CHUNK)
@@ -65,9 +77,7 @@ def log_probabilities(
     with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(select):
         output = model(**inputs, use_cache=use_cache)
     logits = output.logits.flatten(0, 1)
-    logits = (logits if is_selected else logits[needed]).float().log_softmax(-1)
-    targets = torch.from_numpy(forward.targets).to(logits.device)
-    return logits[rows, targets], logits.argmax(-1)[rows] == targets, output.get("cache", output.get("past_key_values"))
+    return logits if is_selected else logits[needed], output.get("cache", output.get("past_key_values"))
 
 
 def can_share_prefixes(model: Any) -> bool:

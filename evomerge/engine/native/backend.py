@@ -14,10 +14,12 @@ import numpy as np
 import torch
 
 from evomerge.checkpoint.architecture import hf_config, long_rope_threshold
+from evomerge.engine.fit.runner import LayerRunner
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
 from evomerge.engine.native.generation import TextGenerator
 from evomerge.engine.native.gradient import GradientRunner
+from evomerge.engine.native.layer_runner import NativeLayerRunner
 from evomerge.engine.native.layerwise_model import LayerwiseModel
 from evomerge.engine.native.sampler import unsupported_options
 from evomerge.engine.native.scoring import Scorer
@@ -71,7 +73,7 @@ def start_native_backend(
 class NativeBackend:
     """Runs transformers' own layers one at a time, with this package's attention, KV cache and scheduler."""
 
-    supports_gradients = True
+    supports_gradients, holds_the_model = True, False
 
     def __init__(
         self, sources: Sources, weight_cache: WeightCache, stop_checker: StopChecker, compiled: bool, use_graphs: bool
@@ -118,6 +120,18 @@ class NativeBackend:
         spare = 0 if saves_memory else plan.live + plan.kv_cache + self._weight_cache.unused_bytes
         runner = self._gradient_runner(entries > WORTH_COMPILING[plan.device.type])
         return runner(model, request.requests, request.objective, spare)
+
+    def layer_runner(self, model: LazyModel, is_reused: bool, saves_memory: bool) -> LayerRunner:
+        """Returns a runner of the model, which is merged once and held if it `is_reused` and the plan has room."""
+        self._release_model()
+        plan, sources = self._plan, self._sources
+        layerwise = LayerwiseModel(
+            sources.config, sources.template.naming, plan.device, plan.dtype
+        )  # hooks need it uncompiled
+        if not is_reused or not plan.live:
+            return NativeLayerRunner(OnDemandWeights(layerwise, self._weight_cache), model, 0)
+        (weights := LiveWeights(layerwise, self._weight_cache)).load(model)
+        return NativeLayerRunner(weights, model, 0 if saves_memory else plan.kv_cache + self._weight_cache.unused_bytes)
 
     def release(self) -> None:
         """Frees the loaded model, the KV cache, the CUDA graphs and the packed requests."""

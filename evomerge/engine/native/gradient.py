@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.memory_plan import ACTIVATIONS_KEPT
 from evomerge.engine.native.attention import AttentionContext
 from evomerge.engine.native.layerwise_model import BoundLayer
 from evomerge.engine.native.scoring import ScoringPass, gather_logprobs, sort_requests
@@ -98,7 +99,7 @@ class GradientRunner:
             entered, calls = layerwise.embed(
                 layerwise.bind_entry(model.ends, ends.fetch), chunk.tokens, chunk.positions
             )
-            keep = (model.size * entered.itemsize + 40 * entered.nbytes * len(model.layers)) < spare_bytes
+            keep = (model.size * entered.itemsize + ACTIVATIONS_KEPT * entered.nbytes * len(model.layers)) < spare_bytes
             hidden, tape = entered, list[_Recorded | Tensor]()
             for depth, layer in enumerate(model.layers):
                 recorded = record(depth, layer, hidden)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from evomerge.checkpoint.architecture import hf_config, key_shape, layer_config
 from evomerge.checkpoint.parameter_names import ParameterNames
 from evomerge.checkpoint.tensors import TensorKey, TensorNames
+from evomerge.engine.fit.runner import find_linear_modules
 from evomerge.engine.native.attention import IMPLEMENTATION, AttentionContext, current_attention
 from evomerge.errors import InputError
 from evomerge.merge.compiling import Compiled, require_compiled
@@ -60,6 +61,7 @@ class LayerwiseModel:
         self._traits = [layer_config(config, index) for index in range(len(layers))]
         call = Compiled(_call_compiled, options={"deterministic": True}) if compiled else None
         self._layers = [_Runner(layer, call) for layer in layers]
+        self._linear_modules: dict[int, dict[str, nn.Module]] = {}
         self._stub = _LayerStub(len(layers))
         model.set_submodule(self._stack, nn.ModuleList([self._stub] * len(layers)))
 
@@ -82,15 +84,25 @@ class LayerwiseModel:
 
     def bind_layer(self, layer: LazyLayer, fetch: Fetch) -> BoundLayer:
         """Fetches a layer's weights, and returns them paired with a module of the same kind of layer."""
-        module = layer.origin
-        if module >= len(self._traits) or self._traits[module] != layer.traits:
-            if layer.traits not in self._traits:
-                raise InputError(f"the model that `output.like` names has no layer with {dict(layer.traits)}")
-            module = self._traits.index(layer.traits)
+        module = self._module_for(layer)
         stored = {self._naming.name(TensorKey(module, role)): fetch(lazy) for role, lazy in layer.lazy_tensors}
         prefix = f"{self._stack}.{module}"
         parameters = {"layer" + name.removeprefix(prefix): t for name, t in self._names.convert(stored).items()}
         return BoundLayer(module, parameters, layer.scale)
+
+    def linear_modules(self, layer: LazyLayer) -> dict[str, nn.Module]:
+        """Returns, by the role of its weight, each module of this layer that multiplies by one stored matrix."""
+        if (module := self._module_for(layer)) not in self._linear_modules:
+            targets = {
+                role: self._names.target(self._naming.name(TensorKey(module, role))) for role, _ in layer.lazy_tensors
+            }
+            names = {
+                role: name.removeprefix(f"{self._stack}.{module}.")
+                for role, (name, converted) in targets.items()
+                if not converted
+            }
+            self._linear_modules[module] = find_linear_modules(self._layers[module].layer, names)
+        return self._linear_modules[module]
 
     def unbind(self, module: int, parameters: Parameters) -> dict[str, Tensor]:
         """Converts tensors shaped like a layer's parameters back to the checkpoint's layout, keyed by role.
@@ -130,6 +142,13 @@ class LayerwiseModel:
         logits = functional_call(self._model, exit_, kwargs=inputs).logits[0]
         self._stub.output = None
         return logits
+
+    def _module_for(self, layer: LazyLayer) -> int:
+        if layer.origin < len(self._traits) and self._traits[layer.origin] == layer.traits:
+            return layer.origin
+        if layer.traits not in self._traits:
+            raise InputError(f"the model that `output.like` names has no layer with {dict(layer.traits)}")
+        return self._traits.index(layer.traits)
 
     def _bind_ends(self, ends: LazyTensors, fetch: Fetch, unused: str) -> Parameters:
         lazy_tensors = {self._names.target(self._naming.name(TensorKey(None, role)))[0]: lazy for role, lazy in ends}

@@ -94,11 +94,11 @@ class Scorer:
         return [list(map(HostCopy, self._launch_pass(weights, models, scoring))) for _, scoring in self._passes]
 
     def collect(self, launched: list[list[HostCopy]], model: int) -> tuple[np.ndarray, np.ndarray]:
-        """Waits for the model at this index, and returns its log-likelihoods and greedy flags in request order."""
+        """Waits for the model at this index, and returns each request's log-likelihood and non-greedy tokens."""
         sums, misses = np.zeros(self._count), np.zeros(self._count)
         for (indices, scoring), results in zip(self._passes, launched, strict=True):
             sums[indices], misses[indices] = map(scoring.sum_by_request, results[model].result())
-        return sums, misses == 0
+        return sums, misses
 
     @staticmethod
     def _launch_pass(weights: OnDemandWeights, models: Sequence[LazyModel], scoring: ScoringPass) -> Iterator[Tensor]:

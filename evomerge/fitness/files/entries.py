@@ -93,14 +93,14 @@ class Entries:
         return {"prompt": prompt, "delimiter": delimiter, "keys": sorted(set(keys))}
 
     def _turns(self, cells: dict[str, Any]) -> Iterator[Entry]:
-        """Yields an entry per assistant turn or, with an `answer` or `reward`, one for the whole prompt."""
+        """Yields an entry per assistant turn or, with an `answer`, `reward` or `teacher`, one for the whole prompt."""
         messages = as_messages(self._fields["messages"].items(cells))
         tools = self._fields["tools"].items(cells) if cells.get("tools") else None
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
         keys = list(prefix_keys(messages))
         if not keys:
             raise InputError("the conversation has no turn to answer")
-        if self._settings.answer is not None or self._settings.reward is not None:
+        if self._settings.answer or self._settings.reward or self._settings.is_prompts_only:
             last = len(messages) - 1
             end = last if last in replies else len(messages)  # a final assistant turn is not part of the prompt
             yield {"messages": messages, "end": end, "tools": tools, "keys": keys}

@@ -1,6 +1,7 @@
 """Presents a user's own data file as an lm-eval task."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -14,17 +15,18 @@ from evomerge.fitness.files.templates import as_text
 from evomerge.fitness.settings import TaskSettings
 from evomerge.fitness.splitting import hash_text, random_sample
 
-_ANSWER_STEP, _LONG_ANSWER, _REASONING = 16, 256, 2048  # tokens
+_ANSWER_STEP, _TEACHERS_ANSWER, _LONG_ANSWER, _REASONING = 16, 64, 256, 2048  # tokens
 
 
 class FileTask(ConfigurableTask):
     """Serves entries made from a file's rows as an lm-eval task. Under a `limit`, only the sampled rows are kept."""
 
-    def __init__(self, settings: TaskSettings, seed: int) -> None:
+    def __init__(self, settings: TaskSettings, seed: int, rows: Iterable[Row] | None = None) -> None:
+        """Reads the rows from `settings.data`, unless they are given."""
         assert settings.data is not None
         self._settings = settings
         self.rows = random_sample(
-            read_rows(settings.data, settings.subset, settings.split), settings.limit, seed, hash_file_row
+            rows or read_rows(settings.data, settings.subset, settings.split), settings.limit, seed, hash_file_row
         )
         with error_context(str(settings.data)):
             entries = _Dataset(Entries(settings, self.rows).all())
@@ -73,6 +75,8 @@ class FileTask(ConfigurableTask):
 
     def generation(self, entry: Entry) -> dict[str, Any]:
         """Returns the stop strings and the token limit for an entry."""
+        if self._settings.is_prompts_only:
+            return {"until": [] if self._settings.uses_chat else ["\n"], "max_gen_toks": _TEACHERS_ANSWER}
         # No token is shorter than a byte, so a right answer is never cut off.
         settings, longest = self._settings, len(entry["answer"].encode()) + 2
         tokens = longest + -longest % _ANSWER_STEP if settings.is_one_line else max(_LONG_ANSWER, longest)
@@ -119,6 +123,13 @@ def _scoring(settings: TaskSettings) -> dict[str, Any]:
     if settings.choices is not None:
         keys = {"doc_to_target": "right", "metric_list": metric("acc") + metric("acc_norm")}
         return keys | {"output_type": "multiple_choice", "doc_to_choice": lambda entry: list(entry["choices"])}
+    if settings.is_prompts_only:  # the teacher generates, and the evaluator compares the others with it
+        return {
+            "output_type": "generate_until",
+            "generation_kwargs": {"until": []},
+            "process_results": compare,
+            "metric_list": metric("agreement"),
+        }
     if settings.match == "likelihood" or (settings.answer is None and settings.reward is None):
         return perplexity | {"output_type": "loglikelihood", "process_results": likelihood}
     return {

@@ -22,6 +22,11 @@ class Work(NamedTuple):
     seconds: float = math.inf  # the most that the ranked part may take
 
 
+def expects_a_fit(stage: Stage, search: Sequence[DocumentBatch]) -> bool:
+    """Returns whether a fit will probably take the warm start's place, for the time estimate."""
+    return stage.fit and len(search) > 1
+
+
 class Phase:
     """Takes a stage from one state to the next. To add a phase, subclass this and list it in `pipeline.PHASES`.
 

@@ -14,11 +14,11 @@ from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.phases.base import Phase, Work
 from evomerge.optimize.phases.warm_start import can_take_gradient_steps
 from evomerge.optimize.racing import RaceResult, is_mostly_noise, race
-from evomerge.optimize.sampling import SampleSchedule, first_sample_size
+from evomerge.optimize.sampling import FIRST_SAMPLE, SampleSchedule, first_sample_size
 from evomerge.optimize.state import StageState
 
 _CHECK_EVERY = 3  # generations, in a stage with no budget
-_MIN_GAIN = 0.002
+_MIN_GAIN, _MIN_GAIN_ON_A_FIT = 0.002, 0.05  # the gradient steps that follow a fit make up for less than that
 _MAX_GENERATIONS = 300  # likewise
 _LEADERS, _FINALISTS = 4, 2
 _USUAL_POPULATION = 10
@@ -28,10 +28,10 @@ class Evolve(Phase):
     """Runs the optimiser around the warm start or the start, and sets the state's `finds`."""
 
     def __call__(self, state: StageState) -> StageState:
-        evolution, stage = _Evolution(self, state), self.stage
-        self.callback.on_phase_begin(
-            f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", state.budget.left
-        )
+        # Gradient steps follow the evolution of a fit, and need time too.
+        budget = state.budget.part(1 / 2) if state.taught and self.stage.warm_start else state.budget
+        evolution, stage = _Evolution(self, replace(state, budget=budget)), self.stage
+        self.callback.on_phase_begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", budget.left)
         finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
         return replace(state, finds=finds, num_candidates=evolution.candidates)
 
@@ -50,7 +50,8 @@ class _Evolution:
         stage, space, kind = phase.stage, state.space, OPTIMIZERS[phase.stage.optimizer]
         self._subspace = subspace = space.subspace(state.start, state.warm_genes, can_take_gradient_steps(stage, state))
         # What a warm start has left to gain lies in the difference between the likelihood and the metric.
-        only_refines = state.warm_genes is not None and not space.has_discrete_genes
+        only_refines = space.starts_refined or (state.warm_genes is not None and not space.has_discrete_genes)
+        self._min_gain = _MIN_GAIN_ON_A_FIT if space.starts_refined and stage.warm_start else _MIN_GAIN
         self._patience = 1 if only_refines else 3
 
         def initial_points() -> list[np.ndarray]:
@@ -60,6 +61,8 @@ class _Evolution:
         pace = stage.pace or space.default_pace
         self._optimizer = kind(OptimizerConfig(subspace.dimensions, population, pace, initial_points, state.rng))
         pools = state.ranking_pools(stage.rank_by or ("metric" if only_refines else None))
+        if space.starts_refined and stage.documents is None:  # racing would merge each candidate several times
+            stage = stage.model_copy(update={"documents": 2 * FIRST_SAMPLE[phase.device]})
         self._samples = SampleSchedule(stage, pools, phase.device, state.rng)
         self._leaders: dict[int, tuple[tuple[int, float], np.ndarray]] = {}  # the best of each generation
         self.candidates, self._best = 0, -math.inf
@@ -75,7 +78,7 @@ class _Evolution:
             if not stage.has_budget and generation % _CHECK_EVERY == _CHECK_EVERY - 1:
                 point = self._optimizer.best_solutions()[0]
                 (fitness,) = self._validate([point])
-                checks_without_gain = 0 if fitness > record + _MIN_GAIN else checks_without_gain + 1
+                checks_without_gain = 0 if fitness > record + self._min_gain else checks_without_gain + 1
                 record, checkpoint = max((record, checkpoint), (fitness, point), key=lambda pair: pair[0])
                 if checks_without_gain == self._patience or generation >= _MAX_GENERATIONS:
                     break

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from evomerge.engine.requests import Completion
-from evomerge.fitness.baselines import Baseline, evaluate_baselines
+from evomerge.fitness.baselines import evaluate_baselines
 from evomerge.fitness.document import Document
-from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.references import generated_reference, target_text
 from evomerge.fitness.results import DocumentBatch, TaskResult
 from evomerge.fitness.task import Task
@@ -50,6 +50,9 @@ class Label(Phase):
         task, probed = pool.task, pool.documents[:_PROBED]
         if task.has_images:
             return None
+        if task.settings.is_prompts_only:
+            self.evaluator.ask_teacher(answered := pool.take(slice(_MAX_ANSWERED)))
+            return answered
         if probed[0].lm_task.output_type != "generate_until":
             return pool if any(map(task.reference, probed)) else None
         are_bare = task.settings.think_end is not None or _targets_skip_the_working(baselines)
@@ -64,7 +67,9 @@ class Label(Phase):
             len(good),
             len(asked.documents),
         )
-        pseudo_labels = {document: generated_reference(document, *answer) for document, answer in good.items()}
+        pseudo_labels = {
+            document: generated_reference(document, answer.text, answer.cut_off) for document, answer in good.items()
+        }
         return DocumentBatch(task, tuple(good), pseudo_labels=pseudo_labels) if len(good) >= _MIN_REFERENCES else None
 
 

@@ -65,6 +65,7 @@ class Select(Phase):
 
     def _entrants(self, state: StageState) -> Iterator[tuple[str, SavedStage]]:
         space, base = state.space, state.graph.sources.base
+        yield from state.entrants
         if not space.changes_anything:
             log.info("The inputs of stage '%s' do not differ in anything that it may change.", self.stage.name)
         elif not space.has_genes:
@@ -81,10 +82,8 @@ class Select(Phase):
 
 
 def _searched_points(state: StageState) -> list[tuple[str, np.ndarray]]:
-    points = [
-        *state.finds,
-        ("the start", state.start) if state.warm_genes is None else ("the warm start", state.warm_genes),
-    ]
+    start = (state.space.start_name, state.start) if state.warm_genes is None else ("the warm start", state.warm_genes)
+    points = [*state.finds, *([] if state.is_start_outdated else [start])]
     if state.objective.floors and (safe := state.space.single_model_genes().get(state.best_input)) is not None:
         # A floor that held on the search documents may not on others; these give up gain for safety by degrees.
         bold = points[0][1]

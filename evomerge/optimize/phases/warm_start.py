@@ -10,7 +10,7 @@ import torch
 from evomerge.fitness.references import Reference
 from evomerge.fitness.results import DocumentBatch
 from evomerge.fitness.task import Task
-from evomerge.optimize.phases.base import Phase, Work
+from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
 from evomerge.optimize.sampling import FIRST_SAMPLE, EpochSampler
 from evomerge.optimize.spaces import SPACES
 from evomerge.optimize.stage import Stage
@@ -40,13 +40,15 @@ class WarmStart(Phase):
     title = "warm start"
 
     def applies(self, state: StageState) -> bool:
-        return can_take_gradient_steps(self.stage, state)
+        return state.needs_warm_start and can_take_gradient_steps(self.stage, state)
 
     def __call__(self, state: StageState) -> StageState:
-        return replace(state, warm_genes=self._train_and_validate(state, state.start))
+        genes = self._train_and_validate(state, state.start)
+        return replace(state, warm_genes=genes, needs_warm_start=False, has_tried_warm_start=True)
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
-        return Work(ranked=self._count_steps(search) * _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
+        steps = 0 if expects_a_fit(self.stage, search) else self._count_steps(search)
+        return Work(ranked=steps * _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
 
     def _count_steps(self, pools: Sequence[DocumentBatch]) -> int:
         if not isinstance(self.stage.warm_start, bool):
@@ -113,13 +115,20 @@ class WarmStart(Phase):
         }
 
 
+class LateWarmStart(WarmStart):
+    """Runs the warm start after all, if the fit that was to take its place is dropped."""
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        return Work()
+
+
 class LearnScales(WarmStart):
     """Takes gradient steps on the layer scales of evolution's best path, and puts the result first in `finds`."""
 
     title = "scales for the new path"
 
     def applies(self, state: StageState) -> bool:
-        return bool(state.finds) and super().applies(state)
+        return bool(state.finds) and can_take_gradient_steps(self.stage, state)
 
     def __call__(self, state: StageState) -> StageState:
         origin, genes = state.finds[0]

@@ -38,6 +38,8 @@ class Space(ABC):
     """Maps a vector of genes to a stage of a merge. A space does not change once it is built."""
 
     has_discrete_genes: ClassVar[bool]  # which no gradient can set
+    start_name: ClassVar[str] = "the start"
+    starts_refined: ClassVar[bool] = False  # its start is already near the best that likelihood can find
     default_pace: ClassVar[float] = 1.0
     share_of_gradient_steps: ClassVar[float] = 1.0  # of the number that the documents would warrant
 
@@ -45,21 +47,6 @@ class Space(ABC):
     start: np.ndarray
     learning_rates: np.ndarray  # of each gene in a warm start; 0 if it has no gradient
     changes_anything: bool = True  # if not, its inputs are equal in all that it may touch
-
-    @classmethod
-    @abstractmethod
-    def of(cls, stage: Stage, graph: MergeGraph, inputs: Sequence[str], best_input: str, seed: int) -> Self:
-        """Returns the space of a stage over these inputs."""
-
-    @staticmethod
-    @abstractmethod
-    def check(stage: Stage, sources: Sources, follows_a_path: bool) -> None:
-        """Raises if headers alone show that the stage cannot run. `follows_a_path` says that an input has one."""
-
-    @staticmethod
-    def most_layers(stage: Stage, depths: Sequence[int]) -> int:
-        """Returns the most layers that the stage's winner can have, given the depths of its inputs."""
-        return max(depths)
 
     @property
     def has_genes(self) -> bool:
@@ -70,13 +57,9 @@ class Space(ABC):
     def decode(self, genes: np.ndarray) -> SavedStage:
         """Returns the merge that these genes describe."""
 
-    @abstractmethod
-    def starting_from(self, saved: SavedStage) -> tuple[Self, np.ndarray]:
-        """Returns a space that can express a saved merge, and the genes that do."""
-
-    @abstractmethod
     def gene_gradient(self, genes: np.ndarray, gradient: Gradient) -> np.ndarray:
         """Returns the gradient with respect to the genes, from that with respect to weights and hop scales."""
+        return np.zeros(len(genes))
 
     @abstractmethod
     def subspace(self, start: np.ndarray, warm: np.ndarray | None, has_gradients: bool) -> Subspace:
@@ -93,3 +76,26 @@ class Space(ABC):
     def size_objectives(self, layers: int) -> list[float]:
         """Returns what a Pareto front weighs beside the tasks, with higher values better."""
         return []
+
+
+class StageSpace(Space):
+    """Is a space that a stage of a recipe can name, and begins in."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, stage: Stage, graph: MergeGraph, inputs: Sequence[str], best_input: str, seed: int) -> Self:
+        """Returns the space of a stage over these inputs."""
+
+    @staticmethod
+    @abstractmethod
+    def check(stage: Stage, sources: Sources, follows_a_path: bool) -> None:
+        """Raises if headers alone show that the stage cannot run. `follows_a_path` says that an input has one."""
+
+    @staticmethod
+    def most_layers(stage: Stage, depths: Sequence[int]) -> int:
+        """Returns the most layers that the stage's winner can have, given the depths of its inputs."""
+        return max(depths)
+
+    @abstractmethod
+    def starting_from(self, saved: SavedStage) -> tuple[Self, np.ndarray]:
+        """Returns a space that can express a saved merge, and the genes that do."""

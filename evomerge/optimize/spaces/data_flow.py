@@ -17,13 +17,13 @@ from evomerge.merge.folding import STREAM_RANGE
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Hop, LayerPath, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
-from evomerge.optimize.spaces.base import Space, Subspace
+from evomerge.optimize.spaces.base import StageSpace, Subspace
 from evomerge.optimize.spaces.orders import AlignedOrder, LayerOrder, StackedOrder
 from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
 from evomerge.optimize.stage import Stage
 
 
-class DataFlowSpace(Space):
+class DataFlowSpace(StageSpace):
     """Maps genes to a path through the inputs' layers. The order's genes come first, then the scaling's."""
 
     has_discrete_genes = True

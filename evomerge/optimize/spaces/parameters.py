@@ -16,7 +16,7 @@ from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import Blend, Coefficient, SavedStage, Unchanged, check_inputs
 from evomerge.merge.sources import Sources
 from evomerge.optimize.optimizers import OPTIMIZERS
-from evomerge.optimize.spaces.base import Space, Subspace
+from evomerge.optimize.spaces.base import StageSpace, Subspace
 from evomerge.optimize.stage import Stage
 
 PAPER_SIGMA = 1 / 6
@@ -41,7 +41,7 @@ class _Row(NamedTuple):
     gene: Gene
 
 
-class ParameterSpace(Space):
+class ParameterSpace(StageSpace):
     """Maps genes to a blend. Each searched parameter has a gene for each input and each group of tensors."""
 
     has_discrete_genes = False
@@ -108,6 +108,10 @@ class ParameterSpace(Space):
     def with_weights_times(self, genes: np.ndarray, factor: float) -> np.ndarray:
         """Returns the genes with every merge weight multiplied by the factor."""
         return self.clip(np.where(self._is_weight, factor * genes, genes))
+
+    def weights_of(self, name: str) -> np.ndarray:
+        """Returns 1 for each gene that is a weight of this input, and 0 for the others."""
+        return self._genes(lambda row: row.parameter == "weight" and row.input == name)
 
     def single_model_genes(self) -> dict[str, np.ndarray]:
         return {name: self.mixture({name: 1.0}) for name in self._inputs if self._is_weight.any()}

@@ -109,4 +109,5 @@ class EvolveConfig(MergekitSettings):
             "fitness": fitness,
             "stages": [stage],
             "output": output,
+            "keep_chat": False,
         }

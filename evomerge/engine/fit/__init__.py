@@ -1,0 +1,1 @@
+"""Fits low-rank corrections of a blend to its teachers, on either backend."""

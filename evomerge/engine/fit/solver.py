@@ -1,0 +1,75 @@
+"""Solves the least-squares problem of the matrices that share one input.
+
+With G the weighted Gram matrix of the inputs, the correction is (Σ differenceₜ Gₜ)(Σ Gₜ + ridge · diag)⁻¹, summed over
+the tasks, as in RegMean (Jin et al., 2023). It is cut to the rank that loses least on those same inputs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evomerge.merge.devices import upload
+from evomerge.merge.method import add_up
+
+_OVERSAMPLING, _ITERATIONS = 8, 3
+
+
+class Grams(NamedTuple):
+    """Holds one task's weighted Gram matrices: over all its tokens, and over those of the answers alone."""
+
+    whole: Tensor
+    answers: Tensor
+
+
+class Solver:
+    """Factorises the tasks' summed Gram matrix once, and solves for each matrix and each change of a setting."""
+
+    def __init__(self, grams: Sequence[Grams], ridge: float, device: torch.device) -> None:
+        """Takes Gram matrices that may be on the host, from where they are uploaded one at a time."""
+        self._grams, self._device = grams, device
+        total = grams[0].whole.to(device, copy=True)
+        for each in grams[1:]:
+            total += each.whole.to(device)
+        # An input that is always zero still needs a pivot.
+        self._penalty = ridge * (total.diagonal() + 1e-6 * total.diagonal().mean()) + 1e-20
+        total.diagonal().add_(self._penalty)
+        self._cholesky, failure = torch.linalg.cholesky_ex(total)
+        self.is_solvable = bool((failure == 0) & self._cholesky.diagonal().isfinite().all())
+
+    def solve(self, differences: Sequence[Tensor], rank: int) -> tuple[Tensor, Tensor]:
+        """Returns the output-side factor, and the input-side stack that `LeastSquaresRequest` describes.
+
+        `differences` has each task's teacher's matrix minus the blend's, as [outputs, inputs].
+        """
+        basis = self._output_basis(differences, rank)
+        targets = [basis.T @ each for each in differences]
+        solution = self._divide(self._weighted_sum(targets))
+        errors = [(target - solution, grams) for target, grams in zip(targets, self._grams, strict=True)]
+        by_task = [error @ grams.whole.to(self._device) for error, grams in errors]
+        by_focus = add_up([error @ grams.answers.to(self._device) for error, grams in errors])
+        derivatives = self._divide(torch.cat([-solution * self._penalty, by_focus, *by_task]))
+        # Rows are scaled to the teachers' differences, so that one learning rate suits them all.
+        scales = (torch.stack(targets).square().sum(2).mean(0).sqrt() + 1e-12)[:, None]
+        return basis * scales.T, torch.cat([solution, derivatives]).unflatten(0, (-1, rank)) / scales
+
+    def _output_basis(self, differences: Sequence[Tensor], rank: int) -> Tensor:
+        """Returns the directions in which the full correction changes the outputs most, by subspace iteration."""
+        outputs = len(differences[0])
+        start = np.random.default_rng(0).standard_normal((outputs, min(outputs, rank + _OVERSAMPLING)), np.float32)
+        image = upload(start, self._device)
+        for _ in range(_ITERATIONS):
+            basis = torch.linalg.qr(image).Q
+            corrections = self._divide(self._weighted_sum([basis.T @ each for each in differences]))
+            pairs = zip(differences, self._grams, strict=True)
+            image = add_up([each @ (corrections @ grams.whole.to(self._device)).T for each, grams in pairs])
+        return torch.linalg.svd(image.nan_to_num(0, 0, 0), full_matrices=False).U[:, :rank]
+
+    def _weighted_sum(self, rows: Sequence[Tensor]) -> Tensor:
+        return add_up([each @ grams.whole.to(self._device) for each, grams in zip(rows, self._grams, strict=True)])
+
+    def _divide(self, rows: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self._cholesky.T, rows, upper=True, left=False)
+        return torch.linalg.solve_triangular(self._cholesky, half, upper=False, left=False)

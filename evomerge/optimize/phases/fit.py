@@ -1,0 +1,155 @@
+"""The fitting phases: least squares on each matrix, and gradient steps on the divergence from the teachers."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from evomerge.engine.requests import DistillationRequest, LeastSquaresRequest
+from evomerge.fitness.document import Document
+from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.fitness.splitting import whole_families
+from evomerge.merge.saved import Blend
+from evomerge.optimize.optimizers import OPTIMIZERS
+from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
+from evomerge.optimize.phases.teach import MAX_DOCUMENTS, ask
+from evomerge.optimize.racing import is_clearly_ahead
+from evomerge.optimize.sampling import FIRST_SAMPLE
+from evomerge.optimize.spaces.fit import FitSpace
+from evomerge.optimize.spaces.parameters import ParameterSpace
+from evomerge.optimize.state import StageState, TaughtTask
+
+log = logging.getLogger(__name__)
+_FOCUS = 8.0
+_RIDGE_PER_WIDTH, _RIDGE_RANGE = 0.25, (0.02, 1.0)  # the fewer tokens there are for each unknown, the more ridge
+_UNSEEN_SHARE, _FEWEST_TO_DIVIDE = 0.25, 40
+_MAX_WEIGHT, _MAX_TOTAL_WEIGHT = 0.5, 1.5  # of the teachers, in the blend that is fitted
+_DOCUMENTS_PER_STEP, _EPOCHS, _STEP_RANGE = 8, 3, (15, 100)
+_PASSES_OF_A_FIT, _PASSES_PER_STEP = 6, 3
+
+
+class FitLeastSquares(Phase):
+    """Fits a blend to the teachers. If that beats the start, evolution goes on in the space of the fit's settings."""
+
+    def applies(self, state: StageState) -> bool:
+        return len(state.taught) > 1
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        return Work(
+            judged=_PASSES_OF_A_FIT
+            * sum(min(len(pool.documents), MAX_DOCUMENTS) for pool in search)
+            * expects_a_fit(self.stage, search)
+        )
+
+    def __call__(self, state: StageState) -> StageState:
+        self.callback.on_phase_begin(f"{self.stage.name}: fitting")
+        blends, start = state.space, state.start if state.warm_genes is None else state.warm_genes
+        assert isinstance(blends, ParameterSpace)
+        (before,) = self.evaluate(state, [start], state.selection_documents)
+        taught = [self._with_best_teacher(state, each, before) for each in state.taught]
+        anchor = start if state.warm_genes is not None or self.stage.start else self._anchor(state, blends)
+        # Evolution judges on documents that the fit has not seen, or it would favour overfitting.
+        unseen = {each for pool in state.search_documents for each in _unseen(pool, self.device)}
+        tasks = tuple(each.for_a_fit(without=unseen) for each in taught)
+        model, tokens = state.model(anchor), sum(request.length for task in tasks for request in task.requests)
+        width = max(max(lazy.shape[-2:], default=0) for _, lazy in model.layers[0].lazy_tensors)
+        request = LeastSquaresRequest(tasks, float(np.clip(_RIDGE_PER_WIDTH * width / tokens, *_RIDGE_RANGE)), _FOCUS)
+        factors, _ = self.evaluator.fit(model, [each.model for each in taught], request)
+        space = FitSpace(blends, anchor, {each.task.name: each.teacher for each in taught}, request, factors)
+        fitted = replace(state, space=space, start=space.start, warm_genes=None, taught=taught, needs_warm_start=False)
+        (after,) = self.evaluate(fitted, [space.start], state.selection_documents)
+        is_kept = bool(factors.tensors) and state.objective.rank_key(after) > state.objective.rank_key(before)
+        figures = *map(state.objective.fitness, (before, after)), "" if is_kept else ", so it is dropped"
+        log.info("The fit took the fitness from %.3f to %.3f on selection documents%s.", *figures)
+        if not is_kept:
+            return replace(state, taught=(), needs_warm_start=not state.has_tried_warm_start)
+        self.report_best(fitted, space.start)
+
+        def for_evolution(pools: Sequence[DocumentBatch]) -> list[DocumentBatch]:
+            return [
+                pool._replace(documents=tuple(d for d in pool.documents if d in unseen) or pool.documents)
+                for pool in pools
+            ]
+
+        unfitted = blends.start_name if state.warm_genes is None else "the warm start", blends.decode(start)
+        return replace(
+            fitted, search_documents=for_evolution(state.search_documents), labelled=for_evolution(state.labelled),
+            entrants=(*state.entrants, unfitted),
+        )  # fmt: skip
+
+    def _with_best_teacher(self, state: StageState, taught: TaughtTask, warm: Evaluation) -> TaughtTask:
+        """Returns the task with the warm start as its teacher, if that beats the source on the selection documents."""
+        task, source = taught.task, {**state.baselines, **state.inputs}[taught.teacher]
+        ours, theirs = (state.objective.normalized_score(each.of(task)) for each in (warm, source))
+        if state.warm_genes is None or task.settings.teacher or not ours > theirs:
+            return taught
+        (pool,) = (pool for pool in state.search_documents if pool.task is task)
+        return ask(self, state, pool, "the warm start", state.model(state.warm_genes))[0]
+
+    def _anchor(self, state: StageState, blends: ParameterSpace) -> np.ndarray:
+        """Returns the blend to fit, which the result stays close to wherever the prompts say nothing.
+
+        A chat model has its full weight, because the fit leaves embeddings and norms as they are.
+        """
+        genes, teachers = blends.start, {each.teacher for each in state.taught}
+        chatting = {each.teacher for each in state.taught if each.task.settings.uses_chat}
+        for name in teachers:
+            weight = 1.0 if chatting == {name} else min(_MAX_WEIGHT, _MAX_TOTAL_WEIGHT / len(teachers))
+            genes = np.where(blends.weights_of(name), weight, genes)
+        return genes
+
+
+class Distill(Phase):
+    """Takes gradient steps on the factors of evolution's best fit, and enters the result for the final."""
+
+    def applies(self, state: StageState) -> bool:
+        return isinstance(state.space, FitSpace) and bool(self.stage.warm_start) and state.budget.left > 0
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        steps = self._count_steps(len(pool.documents) for pool in search) * expects_a_fit(self.stage, search)
+        return Work(ranked=steps * _DOCUMENTS_PER_STEP * len(search) * _PASSES_PER_STEP)
+
+    def __call__(self, state: StageState) -> StageState:
+        self.callback.on_phase_begin(f"{self.stage.name}: gradient steps on the fit")
+        objective, points = state.objective, [(state.space.start_name, state.start), *state.finds[:1]]
+        scored = zip(
+            points, self.evaluate(state, [genes for _, genes in points], state.selection_documents), strict=True
+        )
+        (origin, genes), before = max(scored, key=lambda pair: objective.rank_key(pair[1]))
+        blend, tasks = state.space.decode(genes), tuple(each.for_a_fit() for each in state.taught)
+        assert isinstance(blend, Blend) and blend.fit
+        step_seconds = before.seconds / before.documents * _DOCUMENTS_PER_STEP * len(tasks) * _PASSES_PER_STEP
+        steps = int(min(self._count_steps(len(task.requests) for task in tasks), 1 + state.budget.left / step_seconds))
+        request = DistillationRequest(tasks, steps, int(state.rng.integers(1 << 31)))
+        began = state.budget.elapsed
+        factors, divergences = self.evaluator.fit(state.model(genes), [each.model for each in state.taught], request)
+        for step, (divergence, elapsed) in enumerate(
+            zip(divergences, np.linspace(began, state.budget.elapsed, steps), strict=True)
+        ):
+            self.callback.on_gradient_step(
+                {"stage": self.stage.name, "step": step, "divergence": divergence, "elapsed": round(elapsed, 2)}
+            )
+        blend = blend.model_copy(update={"fit": blend.fit.with_factors(factors)})
+        (after,) = self.evaluator.evaluate([state.graph.resolve(blend)], state.selection_documents)
+        is_kept = not is_clearly_ahead(objective, before, after)
+        figures = objective.fitness(before), objective.fitness(after), "" if is_kept else ", so they are dropped"
+        log.info("Gradient steps took the fitness from %.3f to %.3f on selection documents%s.", *figures)
+        if not is_kept:
+            return state
+        state = replace(state, entrants=((f"{origin}, with gradient steps", blend), *state.entrants))
+        # The steps gain less than the selection documents can show, so what they began from does not compete by luck.
+        has_trade_offs = objective.floors or OPTIMIZERS[self.stage.optimizer].keeps_a_front
+        return state if has_trade_offs else replace(state, finds=(), is_start_outdated=True)
+
+    def _count_steps(self, sizes: Iterable[int]) -> int:
+        if not isinstance(self.stage.warm_start, bool):
+            return self.stage.warm_start
+        return int(np.clip(_EPOCHS * max(sizes) / _DOCUMENTS_PER_STEP, *_STEP_RANGE)) if self.stage.warm_start else 0
+
+
+def _unseen(pool: DocumentBatch, device: str) -> tuple[Document, ...]:
+    """Returns the documents that the least squares leave to evolution: the last few, in whole families."""
+    count = min(round(_UNSEEN_SHARE * len(pool.documents)), 2 * FIRST_SAMPLE[device])
+    backwards = pool.documents[::-1]
+    return backwards[: whole_families(backwards, count)] if len(backwards) >= _FEWEST_TO_DIVIDE else ()
