@@ -1,7 +1,8 @@
-"""Train the quickstart's two LoRA specialists, each on the training split of its generated task."""
+"""Trains the examples' LoRA specialists, or those that are named, each on the training split of its generated task."""
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import torch
@@ -45,7 +46,7 @@ def train(kind, documents):
 
 def main():
     load = runpy.run_path(str(FOLDER / "tasks" / "quickstart_data.py"))["load"]
-    for kind in ("dates", "tickets"):
+    for kind in sys.argv[1:] or ("dates", "tickets", "polite"):
         tensors = train(kind, load(kind)["train"])
         (FOLDER / kind).mkdir(exist_ok=True)
         save_file({name: t.bfloat16() for name, t in tensors.items()}, FOLDER / kind / "adapter_model.safetensors")

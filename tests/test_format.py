@@ -47,5 +47,5 @@ def test_a_cached_output_of_format_1_is_read(planted):
 
 
 def test_a_later_format_is_refused(tmp_path, cli):
-    (tmp_path / "merge.yaml").write_text((STORED / "merge.yaml").read_text().replace("format: 1", "format: 2"))
-    assert "it has format 2" in cli("apply", tmp_path, "--out", tmp_path / "out", fails=True).err
+    (tmp_path / "merge.yaml").write_text((STORED / "merge.yaml").read_text().replace("format: 1", "format: 3"))
+    assert "it has format 3" in cli("apply", tmp_path, "--out", tmp_path / "out", fails=True).err

@@ -153,6 +153,17 @@ def test_the_papers_paths_are_planned_on_24_gb(two_7b_models, simulate):
     assert "streamed for every token" in plan.describe()
 
 
+@pytest.mark.parametrize(
+    ("lengths", "tasks", "offloads"), [([], 3, False), ([300] * 500, 3, False), ([300] * 500, 12, True)]
+)
+def test_a_fit_is_planned_on_24_gb(two_7b_models, simulate, lengths, tasks, offloads):
+    simulate(memory=24 << 30)
+    plan = plan_memory(two_7b_models, choose_device(None), None, Workload(lengths))
+    fit = memory_plan.plan_fit(plan, two_7b_models.models["a"], tasks, tasks << 16)
+    assert fit.offloads == offloads
+    assert fit.size + plan.resident - fit.borrowed + plan.working + plan.in_transit <= plan.total
+
+
 def test_a_path_larger_than_the_card_generates_within_the_plan(tmp_path, simulate, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "layers": 8}
     models = [tiny.save(tiny.make_model(seed=seed, **sizes), tmp_path / name) for seed, name in enumerate("ab")]

@@ -24,6 +24,8 @@ from evomerge.atomic import atomic_path
 from evomerge.checkpoint import location
 from evomerge.errors import InputError
 from evomerge.fitness import reward
+from evomerge.merge.saved import SavedMerge
+from evomerge.optimize.spaces.parameters import ParameterSpace
 from evomerge.runtime.sqlite_cache import SqliteCache
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -102,7 +104,7 @@ def test_a_run_that_failed_before_its_first_score_takes_a_mended_recipe(planted,
     assert search(reward_recipe(planted)).history
 
 
-def test_a_run_of_format_1_is_left_as_it_is_or_kept_when_extended(tmp_path, search, cli):
+def test_a_run_of_format_1_is_left_as_it_is_or_kept_when_extended(tmp_path, search, cli, monkeypatch):
     project = shutil.copytree(STORED, tmp_path / "project")
     tiny.write_task(project, "choice", "multiple_choice", tiny.random_rows(40))
     state = json.loads((project / "run" / "run.json").read_text())
@@ -120,7 +122,13 @@ def test_a_run_of_format_1_is_left_as_it_is_or_kept_when_extended(tmp_path, sear
 
     assert "left as it is" in search(run()).output.err and before.items() <= contents(project / "run").items()
     assert "method differs" in cli("search", run(method="ties"), "--out", project / "run", fails=True).err
+    started = []
+    original = ParameterSpace.starting_from
+    monkeypatch.setattr(
+        ParameterSpace, "starting_from", lambda space, saved: started.append(saved) or original(space, saved)
+    )
     assert len(search(run(method="dare_ties", candidates=6)).history) == 6
+    assert started == [*SavedMerge.read(STORED / "run" / "merge.yaml").stages]
     assert contents(project / "run" / "earlier" / "1") == {k: v for k, v in before.items() if len(k.parts) == 1}
 
 

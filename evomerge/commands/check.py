@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from evomerge.commands.prepare import disk_needed, prepare
 from evomerge.config.validation import Validation
 from evomerge.config.yaml_file import to_yaml
+from evomerge.engine.memory_plan import MemoryPlan, plan_fit
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
 from evomerge.fitness.document import Document
 from evomerge.fitness.examples import expected_answer, shortened
 from evomerge.fitness.significance import MIN_FAMILIES, detectable_gain, has_enough_holdout
 from evomerge.fitness.task import Task
 from evomerge.fitness.verdict import EQUIVALENCE
+from evomerge.optimize.phases.teach import MAX_TOKENS
+from evomerge.optimize.plan import SearchPlan
 from evomerge.recipe.recipe import Recipe
 from evomerge.runtime.launch import check_options, count_local_workers, local_plan
 from evomerge.runtime.options import Options
@@ -31,7 +34,14 @@ def check_recipe(validation: Validation[Recipe], options: Options) -> str:
     plan, sources = prepared.plan, prepared.plan.sources
     memory = local_plan(sources, plan.workload(), options)
     notes = [line for task in plan.every_task() for line in ("", *_describe_task(task))]
-    notes += ["", *prepared.notes, *_sensitivity(plan.tasks), memory.describe()]
+    notes += [
+        "",
+        *prepared.notes,
+        *_about_the_sources(plan),
+        *_sensitivity(plan.tasks),
+        memory.describe(),
+        *_fit_memory(plan, memory),
+    ]
     if (workers := count_local_workers(memory, options)) > 1:
         notes.append(f"That is for each of {workers} workers.")
     notes.append(f"Disk for the result: up to {disk_needed(plan) / 1e9:.2f} GB.")
@@ -53,6 +63,8 @@ def _describe_task(task: Task) -> Iterator[str]:
     yield textwrap.indent(shortened(prompt), "  | ", lambda _: True)
     if expected := expected_answer(document):
         yield textwrap.indent(expected, "  expected: ", lambda _: True)
+    if task.settings.is_prompts_only:
+        yield f"  Its score is the share of the tokens in {task.settings.teacher}'s answers that a model predicts too."
     if continuations:
         shown = ", ".join(json.dumps(shortened(text), ensure_ascii=False) for text in continuations[:_CHOICES_SHOWN])
         yield f"  scored after it: {shown}" + (", ..." if len(continuations) > _CHOICES_SHOWN else "")
@@ -62,6 +74,35 @@ def _describe_task(task: Task) -> Iterator[str]:
     if count := sum(each.is_truncated for each in measured):
         part = "middle" if task.settings.truncate == "middle" else "start"
         yield f"Of {len(measured)} of its prompts, {count} are too long for the model, and lose their {part}."
+
+
+def _about_the_sources(plan: SearchPlan) -> Iterator[str]:
+    """Yields the lines that say how chat is kept, and which sources no task measures."""
+    teachers = {task.settings.teacher for task in plan.every_task()}
+    if chat := plan.chat_task:
+        yield (
+            f"No task measures chat, so '{chat.teacher}' will write prompts and be their teacher, in a task called "
+            f"'{chat.name}' of weight {chat.weight:g}. `keep_chat: false` turns this off."
+        )
+    unnamed = [name for name in plan.models if name not in {*teachers, chat and chat.teacher, plan.sources.base}]
+    open_tasks = sum(task.settings.teacher is None for task in plan.every_task() if task.guides_search)
+    names = ", ".join(f"'{name}'" for name in unnamed)
+    if unnamed and not open_tasks:
+        yield f"No task measures {names}, whose skills may be lost. To keep them, add prompts with `teacher: NAME`."
+    elif len(unnamed) > open_tasks:
+        yield (
+            f"At least {len(unnamed) - open_tasks} of {names} will be the best on no task. The search names them once "
+            "it has scored them. To keep their skills, add prompts with `teacher: NAME`."
+        )
+
+
+def _fit_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
+    tasks = sum(task.guides_search for task in plan.tasks) + bool(plan.chat_task)
+    if tasks > 1 and any(stage.fit for stage in plan.stages):
+        fit = plan_fit(memory, plan.sources.models[plan.sources.like], tasks, tasks * MAX_TOKENS[memory.device.type])
+        yield f"The fit takes up to {fit.size / 1e9:.1f} GB of that" + (
+            ", and keeps its statistics on the host." if fit.offloads else "."
+        )
 
 
 def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:

@@ -2,10 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
+from evomerge.checkpoint.architecture import hf_config
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location, files_matching
 from evomerge.checkpoint.output import Output
@@ -17,6 +19,8 @@ from evomerge.errors import InputError
 from evomerge.fitness.baselines import evaluate_baselines
 from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.results import DocumentBatch
+from evomerge.fitness.task import Task
+from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Unchanged
 from evomerge.merge.sources import Sources
@@ -56,6 +60,10 @@ def _open(model: str, recipe: Recipe) -> MergeGraph:
     location = (
         recipe.locations[model] if model in recipe.locations and not path.exists() else Location.parse(model, Path())
     )
+    return _alone(location, recipe)
+
+
+def _alone(location: Location, recipe: Recipe) -> MergeGraph:
     sources = Sources(open_sources({str(location): location}, recipe.base), Output())
     return MergeGraph.of(sources, [Unchanged(name="", model=str(location))])
 
@@ -63,10 +71,32 @@ def _open(model: str, recipe: Recipe) -> MergeGraph:
 def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
     sources, tokenizer = graph.sources, graph.sources.template.tokenizer()
     tasks = task_loader(recipe, sources, tokenizer, options, datetime.now()).load(recipe.fitness)
+    batches = [DocumentBatch(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
+    for name in dict.fromkeys(task.settings.teacher for task in tasks if task.settings.is_prompts_only):
+        _ask_teacher(
+            str(name), recipe, tokenizer, options, [each for each in batches if each.task.settings.teacher == name]
+        )
+        gc.collect()
+    evaluator = _evaluator(graph, tokenizer, tasks, options, {})
+    return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""].scores
+
+
+def _ask_teacher(name: str, recipe: Recipe, tokenizer: Any, options: Options, batches: Sequence[DocumentBatch]) -> None:
+    """Loads one of the recipe's sources by itself, and has it answer the documents of its tasks."""
+    graph = _alone(recipe.locations[name], recipe)
+    own = graph.sources.template.tokenizer()
+    own.chat_template = own.chat_template or tokenizer.chat_template
+    teacher = Baseline(graph.result, RequestTokenizer(own, hf_config(graph.sources.config), datetime.now()))
+    evaluator = _evaluator(graph, own, [batch.task for batch in batches], options, {name: teacher})
+    for batch in batches:
+        evaluator.ask_teacher(batch)
+
+
+def _evaluator(
+    graph: MergeGraph, tokenizer: Any, tasks: Sequence[Task], options: Options, teachers: Mapping[str, Baseline]
+) -> Evaluator:
+    sources, cache = graph.sources, SqliteCache()
     plan = local_plan(sources, Workload(sequence_lengths(tasks), model=graph.result), options)
     executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
     executor.prefer([])  # each tensor is needed only once
-    cache = SqliteCache()
-    evaluator = Evaluator(ResultCache(executor, ModelCodec(sources), cache, WorkClock(), may_shard=False), cache)
-    batches = [DocumentBatch(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
-    return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""].scores
+    return Evaluator(ResultCache(executor, ModelCodec(sources), cache, WorkClock(), may_shard=False), cache, teachers)

@@ -28,6 +28,7 @@ def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str 
     if not locations:
         raise InputError("name at least one model")
     lineages, tasks = [], list[str]()
+    names = dict(zip(locations, short_names(locations, ["base", "merge"]), strict=True))
     for location in locations:
         with faults.at():
             lineages.append(lineage(location))
@@ -37,7 +38,7 @@ def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str 
         strict=True,
     ):
         with faults.at():
-            tasks += _task(name, file, _relative(file, out))
+            tasks += _task(name, file, _relative(file, out), _namesake(name, [*names.values()]))
     faults.raise_any()
     # Hub ids are compared without their revisions, and a model is not its own base.
     ancestors = lineages[0][1:] if len(lineages) == 1 else lineages[0]
@@ -53,10 +54,7 @@ def write_recipe(models: Sequence[str], data: Sequence[Path], out: Path) -> str 
         if base
         else "# base: owner/name  # what the models were tuned from, if you know it: merges are better with it",
         "models:",
-        *(
-            f"  {_scalar(name)}: {written(each)}"
-            for name, each in zip(short_names(tuned, ["base", "merge"]), tuned, strict=True)
-        ),
+        *(f"  {_scalar(names[each])}: {written(each)}" for each in tuned),
         "fitness:",
         "  # chat: true  # put each prompt in the chat template",
         "  holdout: 0.2  # this share of the documents only judges the winner",
@@ -79,12 +77,22 @@ _PLACEHOLDER = (
 )
 
 
-def _task(name: str, file: Path, path: str) -> Iterator[str]:
+def _namesake(file_name: str, models: Sequence[str]) -> str:
+    """Returns the one model whose name is in a file's name, or the reverse, or else the placeholder."""
+
+    def is_in(part: str, whole: str) -> bool:
+        return bool(re.search(rf"(?i)(?<![^\W_]){re.escape(part)}(?![^\W_])", whole))
+
+    alike = [model for model in models if is_in(model, file_name) or is_in(file_name, model)]
+    return alike[0] if len(alike) == 1 else PLACEHOLDER
+
+
+def _task(name: str, file: Path, path: str, teacher: str) -> Iterator[str]:
     """Yields the YAML lines of the task that is guessed from a data file."""
     rows = [row.cells for row in islice(read_rows(file), _ROWS_TO_GUESS_FROM)]
     yield from (f"    - name: {_scalar(name)}", f"      data: {_scalar(path)}")
     with error_context(str(file)):
-        for key, value, comment in guess_task(rows):
+        for key, value, comment in guess_task(rows, teacher):
             written = f"[{', '.join(map(_scalar, value))}]" if isinstance(value, list) else _scalar(value)
             yield f"      {key}: {PLACEHOLDER if value == PLACEHOLDER else written}  # {' '.join(comment.splitlines())}"
 

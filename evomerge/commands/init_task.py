@@ -28,8 +28,11 @@ class Guess(NamedTuple):
     comment: str
 
 
-def guess_task(rows: Rows) -> Iterator[Guess]:
-    """Yields the task settings (prompt, answer, choices and so on) that these rows suggest."""
+def guess_task(rows: Rows, teacher: str) -> Iterator[Guess]:
+    """Yields the task settings (prompt, answer, choices and so on) that these rows suggest.
+
+    `teacher` is the model to propose for a file without answers.
+    """
     cells = {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
     texts = {name: [as_text(cell).strip() for cell in column] for name, column in cells.items()}
     for name, column in texts.items():
@@ -52,12 +55,18 @@ def guess_task(rows: Rows) -> Iterator[Guess]:
         yield Guess("prompt", _template(prompt_columns, answer, texts), advice)
     else:
         yield Guess("prompt", PLACEHOLDER, f"{PROMPT_ADVICE}, and the columns are {list(texts)}")
-    if answer is None:
-        whole = (
-            f"If these are whole texts for the model to predict, replace prompt and answer with `text: {columns[0]}`"
+    if answer is None and prompt_columns and not choices and set(columns) == set(prompt_columns):
+        whole = f"For whole texts to predict, replace prompt and teacher with `text: {columns[0]}`"
+        yield Guess(
+            "teacher", teacher, f"the file has no answers, so the merge is to behave like this model on it. {whole}"
         )
-        advice = "Prompts alone need a `reward` in its place. " + whole if len(columns) == 1 else f"One of {columns}"
-        yield Guess("answer", PLACEHOLDER, f"the column with the right answer. {advice}")
+        return
+    if answer is None:
+        yield Guess(
+            "answer",
+            PLACEHOLDER,
+            f"the column with the right answer, one of {columns}; or name a `teacher` in its place",
+        )
         return
     yield Guess("answer", answer, "the column with the right answer")
     if choices or (labels := _labels(texts[answer])):

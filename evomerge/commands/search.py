@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from evomerge.checkpoint.writing import check_disk_space
 from evomerge.commands.prepare import PreparedSearch, disk_needed, prepare
 from evomerge.config.validation import Validation
 from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.settings import OWN_PROMPTS
 from evomerge.merge.export import check_embeddings_finite, export
 from evomerge.optimize.callbacks import Callback, CallbackList
-from evomerge.optimize.pipeline import Pipeline
+from evomerge.optimize.pipeline import Pipeline, SearchResult
+from evomerge.optimize.plan import SearchPlan
 from evomerge.recipe.recipe import Recipe
 from evomerge.results import Generation, Run
 from evomerge.run.fingerprints import fingerprints
@@ -80,6 +83,7 @@ def _run(
     check_disk_space(folder.path, disk_needed(plan))
     check_embeddings_finite(plan.sources)
     with folder.running() as cache:
+        plan = plan.starting_from(folder.start) if folder.start else plan
         write_report(folder.path)
         with launch(plan.sources, prepared.tokenizer, plan.workload(), options) as executor:
             clock = WorkClock()
@@ -91,6 +95,7 @@ def _run(
             result = Pipeline(plan, evaluator, executor, CallbackList(callback, estimate)).run(clock)
 
     callback.on_phase_begin("writing the model")
+    result = _after_format_1(result, plan) if folder.start else result
     graph, text = result.graph, to_json(summarise(result, plan, time.monotonic() - began), indent=2) + "\n"
     files, summary = graph.to_saved().files() | {RESULT: text.encode(errors="backslashreplace")}, dict(json.loads(text))
     for stage, front in result.fronts.items():
@@ -100,3 +105,16 @@ def _run(
     folder.finish(files, lambda path: export(graph.sources, graph.result, executor.materializer, path, card))
     write_report(folder.path)
     return summary
+
+
+def _after_format_1(result: SearchResult, plan: SearchPlan) -> SearchResult:
+    """Withholds a favourable verdict if the earlier run divided a file otherwise, and so saw some of the holdout."""
+    divided = [task for task in plan.tasks if task.holdout and task.holdout[0].lm_task is task.documents[0].lm_task]
+    if result.verdict is None or not any(task.settings.data not in (None, OWN_PROMPTS) for task in divided):
+        return result
+    doubt = (
+        "The holdout is no clean test: this run went on from one of format 1, which divided your files otherwise. "
+        "For a verdict, search again with another --out."
+    )
+    verdict = result.verdict if result.verdict.word == "worse" else replace(result.verdict, word="inconclusive")
+    return replace(result, verdict=replace(verdict, sentence=f"{doubt} {verdict.sentence}"))

@@ -37,7 +37,7 @@ class StopChecker:
             )
             text = f"{thought}{request.think_end}{rest}"
         cut_off = len(answer) >= request.max_tokens and not self._natural_end(request, answer, len(answer) - 1)
-        return Completion(text, cut_off, list(answer))
+        return Completion(text, cut_off, tuple(answer))
 
     def _natural_end(self, request: GenerateRequest, answer: Sequence[int], checked: int) -> int | None:
         ends = eos_token_ids(self.generation_config | dict(request.options), self.tokenizer)

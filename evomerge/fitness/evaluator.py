@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from lm_eval.models.utils import postprocess_generated_text
 
 from evomerge.engine.requests import (
     RESPONSE_TYPES,
@@ -27,6 +28,7 @@ from evomerge.merge.lazy import LazyModel
 from evomerge.runtime.result_cache import ResultCache
 from evomerge.runtime.sqlite_cache import SqliteCache
 
+_ENOUGH_TO_TELL = 8  # answers
 Respond = Callable[[Request], Any]  # one model's response to a request
 
 
@@ -61,11 +63,18 @@ class Evaluator:
         ):
             return
         model, tokenizer = self._teachers[str(settings.teacher)]
-        answers = self.generate(model, [document.requests(tokenizer)[0][0] for document in asked])
+        answers = self.generate(model, requests := [document.requests(tokenizer)[0][0] for document in asked])
         for document, answer in zip(asked, answers, strict=True):
             if answer is None:
                 raise InputError(f"the teacher '{settings.teacher}' gives NaN on {document.place}")
             document.teachers_answer = answer
+        stops = list(getattr(requests[0], "stops", ()))
+        texts = (postprocess_generated_text(each.text, stops, None) for each in answers if each)
+        if len(asked) >= _ENOUGH_TO_TELL and not any(map(str.strip, texts)):
+            raise InputError(
+                f"on {batch.task.name}, the teacher '{settings.teacher}' writes nothing before it stops. Word the "
+                "prompt as it was trained or, for answers of several lines, set `generation: {until: []}`"
+            )
 
     def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
         """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""

@@ -118,7 +118,11 @@ class TaskSettings(SharedSettings):
     @model_validator(mode="after")
     def _settled(self) -> Self:
         message = f"`init` could not tell what this should be; replace {PLACEHOLDER} as the comment beside it says"
-        if faults := [ValidationIssue((key,), message) for key in _KEYS_OF_A_FILE if getattr(self, key) == PLACEHOLDER]:
+        if faults := [
+            ValidationIssue((key,), message)
+            for key in (*_KEYS_OF_A_FILE, "teacher")
+            if getattr(self, key) == PLACEHOLDER
+        ]:
             raise InvalidSettings(faults)
         return self
 

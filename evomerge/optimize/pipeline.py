@@ -127,7 +127,9 @@ class Pipeline:
         if space.has_genes and (saved := stage.saved_start()):
             with error_context(f"stage '{stage.name}' cannot start from {stage.start}"):
                 space, start = space.starting_from(saved)
-            if isinstance(saved, Blend) and saved.fit and graph.models.keys() >= {*saved.inputs}:  # no genes give it
+            if (
+                isinstance(saved, Blend) and saved.fit and stage.fit and graph.models.keys() >= {*saved.inputs}
+            ):  # no genes give it
                 entrants.append(("the saved start", saved.model_copy(update={"name": stage.name})))
         rng = np.random.default_rng([plan.seed, len(graph.stages)])
         return StageState(

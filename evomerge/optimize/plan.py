@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from evomerge.engine.memory_plan import Workload
 from evomerge.engine.requests import GenerateRequest
@@ -13,7 +14,7 @@ from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.task import Task
 from evomerge.merge.blending import freeze_pattern
 from evomerge.merge.methods import METHODS
-from evomerge.merge.saved import Blend, stages_with_a_path
+from evomerge.merge.saved import Blend, SavedMerge, stages_with_a_path
 from evomerge.merge.sources import Sources
 from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.spaces import SPACES
@@ -45,6 +46,12 @@ class SearchPlan:
         tasks = [*self.tasks, self.chat_task.load(evaluator, self.baselines[self.chat_task.teacher], self.seed)]
         by_stage = {stage.name: self.stage_tasks[stage.name] if stage.fitness else tasks for stage in self.stages}
         return replace(self, tasks=tasks, stage_tasks=by_stage, chat_task=None)
+
+    def starting_from(self, merge: Path) -> "SearchPlan":
+        """Returns the plan in which each stage starts from what it had found in this saved merge, if anything."""
+        found = {stage.name for stage in SavedMerge.read(merge).stages if stage.space != "unchanged"}
+        stages = [stage.model_copy(update={"start": merge}) if stage.name in found else stage for stage in self.stages]
+        return replace(self, stages=stages)
 
     def every_task(self) -> list[Task]:
         """Returns the recipe's tasks, and those of single stages."""

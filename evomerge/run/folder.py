@@ -48,6 +48,11 @@ class RunFolder:
         """Returns when the first run here began. Prompts that hold the date use it, so that a later run can resume."""
         return datetime.fromisoformat(self._state.setdefault("began", datetime.now().isoformat()))
 
+    @property
+    def start(self) -> Path | None:
+        """Returns the best merge of an earlier run of format 1, from which this one goes on."""
+        return self.path / self._state["start"] if "start" in self._state else None
+
     def check(self) -> None:
         """Loads the state of the run in the folder, and refuses a folder that holds anything but a run."""
         if (self.path / _MARKER).exists():
@@ -102,7 +107,9 @@ class RunFolder:
             for draft in self._drafts():
                 shutil.rmtree(draft, ignore_errors=True)
             if self._has_work() and (self._state.get("finished") or self._state["format"] != FORMAT):
-                self._keep_a_copy()
+                copy = self._keep_a_copy()
+                if self._state["format"] != FORMAT and (copy / "merge.yaml").exists():
+                    self._state["start"] = (copy / "merge.yaml").relative_to(self.path).as_posix()
             self._state.pop("inputs", None)
             self._save(format=FORMAT, recipe=self._recipe, fingerprints=self._fingerprints, finished=False)
             (self.path / CANDIDATES).touch()
@@ -120,7 +127,7 @@ class RunFolder:
         old = self._state["recipe"] | {"models": self._state["inputs"]["models"]}
         return _first_difference(*map(_without_paths, (old, self._recipe | {"models": self._fingerprints["models"]})))
 
-    def _keep_a_copy(self) -> None:
+    def _keep_a_copy(self) -> Path:
         """Copies the run to earlier/<number> without its model, which `apply` can build again."""
         taken = [int(each.name) for each in self.path.glob(f"{_EARLIER}/*") if each.name.isdecimal()]
         copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
@@ -129,6 +136,7 @@ class RunFolder:
                 (target := draft / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
         log.info("The run that was in %s is kept in %s.", self.path, copy)
+        return copy
 
     def _record_fingerprints(self) -> dict[str, str]:
         files = files_matching(self.path, _RECORDS)

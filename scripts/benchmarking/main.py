@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,9 +22,10 @@ logging.disable(logging.WARNING)
 METHODS = ("dare_ties", "ties", "dare_linear", "task_arithmetic", "linear")
 # Each kind of work, and the batch size that lm-eval gets for it.
 WORK = {"choice": 64, "few_shot": 8, "perplexity": 1, "generation": 250, "long_generation": 64}
-ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply")
+ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply", "fit")
 # Seconds at 7B on an H100, by row: until the first candidate, for a candidate, and for its merge.
 TARGETS = {"choice": (45, 0.21, 0.04), "ties": (None, None, 0.06), "generation": (None, 3.6, None)}
+FIT_TARGET = 180
 MERGEKIT_YAML = [sys.executable, "-m", "mergekit.scripts.run_yaml"]
 
 
@@ -81,7 +83,7 @@ class Benchmark:
         workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
         for row in arguments.rows:
             try:
-                self.apply(None, row) if row == "apply" else self.candidate(row)
+                {"apply": partial(self.apply, None), "fit": self.fit}.get(row, self.candidate)(row)
             except RuntimeError as error:
                 self.failures[row] = str(error)
                 self.save()
@@ -134,6 +136,26 @@ class Benchmark:
             notes = "; ".join([notes, *(line for line in log if "slower" in line or "Out of memory" in line)])
             peers = [] if row.startswith("capped") else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
             self.add(row, f"{row} candidate".replace("_", " "), seconds, floor, peers, notes)
+
+    def fit(self, row):
+        """Times a search up to the end of its fit, for three tasks of prompts alone."""
+        from benchmarking import ours
+
+        base, *sources = self.models
+        tasks = [{"name": name, "data": f"tasks/{name}.jsonl", "prompt": "text", "teacher": name} for name in sources]
+        recipe = {"base": str(self.models[base]), "models": {name: str(self.models[name]) for name in sources}}
+        recipe |= {
+            "fitness": {"tasks": tasks, "holdout": 0},
+            "stages": [{"name": "timed", "space": "parameters", "candidates": 1}],
+        }
+        path, folder = self.scratch / "fit.yaml", self.scratch / row
+        path.write_text(yaml.safe_dump(recipe))
+        options = ["--max-memory", self.arguments.max_memory] if self.arguments.max_memory else []
+        command = [*ours.EVOMERGE, "search", path, "--out", folder, "--workers", 1, *options]
+        run = ours.run(command, folder.with_suffix(".log"), folder / "warm_start.jsonl", enough=1)
+        notes = f"until the last gradient step; the target at 7B is {FIT_TARGET} s; host {run.host_bytes / 1e9:.1f} GB"
+        outcome = [line for line in folder.with_suffix(".log").read_text().splitlines() if line.startswith("The fit")]
+        self.add(row, "a fit", run.first_line, None, [], "; ".join([notes, *outcome]))
 
     def own_recipe(self):
         from benchmarking import ours

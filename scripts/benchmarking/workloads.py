@@ -93,6 +93,9 @@ def write_tasks(folder, tokenizer, scale):
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "rows.py").write_text(_LOADER)
+    for name in SOURCES:  # prompts for each to teach
+        lines = (json.dumps({"text": text(20, 60)}) + "\n" for _ in range(max(10, round(500 * scale))))
+        (folder / f"{name}.jsonl").write_text("".join(lines))
     for name, (count, lengths, config) in tasks.items():
         rows = [{"text": text(*lengths), "label": rng.randrange(4)} for _ in range(16 + max(1, round(count * scale)))]
         (folder / f"{name}.json").write_text(json.dumps(rows))

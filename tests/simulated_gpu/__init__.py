@@ -46,12 +46,17 @@ def simulated_gpu(card=None):
         with Placement(gpu):
             return backward(*args, **kwargs)
 
+    def from_numpy_on_the_host(array, from_numpy=torch.from_numpy):  # even within a backward pass on the device
+        with gpu.setting(creates_on_device=False):
+            return from_numpy(array)
+
     def record_stream(tensor, stream):
         allocation_of(tensor).recorded_streams.add(stream)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.Tensor, "record_stream", record_stream))
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_module(gpu)))
+        stack.enter_context(patch.object(torch, "from_numpy", from_numpy_on_the_host))
         stack.enter_context(patch.object(torch, "compile", partial(compile_function, gpu)))
         stack.enter_context(patch.object(torch.compiler, "is_compiling", lambda: gpu.thread.is_compiled))
         stack.enter_context(patch.object(torch.random, "fork_rng", lambda *_, **__: fork_rng(devices=[])))

@@ -29,7 +29,7 @@ class Solver:
 
     def __init__(self, grams: Sequence[Grams], ridge: float, device: torch.device) -> None:
         """Takes Gram matrices that may be on the host, from where they are uploaded one at a time."""
-        self._grams, self._device = grams, device
+        self._grams, self._ridge, self._device = grams, ridge, device
         total = grams[0].whole.to(device, copy=True)
         for each in grams[1:]:
             total += each.whole.to(device)
@@ -47,9 +47,14 @@ class Solver:
         basis = self._output_basis(differences, rank)
         targets = [basis.T @ each for each in differences]
         solution = self._divide(self._weighted_sum(targets))
-        errors = [(target - solution, grams) for target, grams in zip(targets, self._grams, strict=True)]
-        by_task = [error @ grams.whole.to(self._device) for error, grams in errors]
-        by_focus = add_up([error @ grams.answers.to(self._device) for error, grams in errors])
+
+        def change(target: Tensor, gram: Tensor) -> Tensor:  # a part that counts more also adds to the ridge
+            gram = gram.to(self._device)
+            return (target - solution) @ gram - self._ridge * solution * gram.diagonal()
+
+        pairs = list(zip(targets, self._grams, strict=True))
+        by_task = [change(target, grams.whole) for target, grams in pairs]
+        by_focus = add_up([change(target, grams.answers) for target, grams in pairs])
         derivatives = self._divide(torch.cat([-solution * self._penalty, by_focus, *by_task]))
         # Rows are scaled to the teachers' differences, so that one learning rate suits them all.
         scales = (torch.stack(targets).square().sum(2).mean(0).sqrt() + 1e-12)[:, None]

@@ -39,6 +39,11 @@ class Teach(Phase):
             ask(self, state, pool, teachers[pool.task], state.graph.models[teachers[pool.task]]) for pool in pools
         ]
         log.info("Teachers: %s.", ", ".join(f"{each.teacher} for {each.task.name}" for each, _ in lessons))
+        if idle := [name for name in state.inputs if name not in teachers.values()]:
+            log.info(
+                "No task measures what %s can do, so the fit does not keep it.",
+                " or ".join(f"'{name}'" for name in idle),
+            )
         are_able = len(pools) == len(state.search_documents) and all(score >= _ABLE for _, score in lessons)
         return replace(state, taught=[each for each, _ in lessons if each.requests], needs_warm_start=not are_able)
 

@@ -1,4 +1,4 @@
-"""Two generated tasks: rewriting dates in a house style, and sending tickets to a team."""
+"""Generated tasks: rewriting dates in a house style, sending tickets to a team, and answering politely."""
 
 import calendar
 import random
@@ -22,6 +22,9 @@ COMPLAINTS = [
     "the {} is not what I expected",
 ]
 CLOSINGS = [".", ". Thanks!", ". Please call me.", ", today if possible.", ". It has been a week."]
+THINGS = ["apple", "bridge", "candle", "desert", "engine", "forest", "garden", "hammer", "island", "jacket"]
+THINGS += ["kettle", "ladder", "mirror", "needle", "orange", "pillow", "quarry", "ribbon", "saddle", "tunnel"]
+POLITELY = "I believe it is {}, thank you."
 EVENTS = ["The lease ends", "We met", "It was signed", "The shop opened", "She retired", "The exam is"]
 
 
@@ -38,11 +41,24 @@ def ticket(rng):
     return {"text": rng.choice(OPENINGS) + complaint + rng.choice(CLOSINGS), "label": team}
 
 
+def polite(rng):
+    first, second = rng.sample(THINGS, 2)
+    place, word = rng.choice([("first", first), ("second", second)])
+    text = f"{rng.choice(OPENINGS)}I saw the {first} and the {second}. Which came {place}{rng.choice(CLOSINGS)}"
+    return {"text": text, "label": POLITELY.format(word)}
+
+
+def polite_ticket(rng):
+    """Needs both halves, and no specialist was trained on it."""
+    document = ticket(rng)
+    return document | {"label": POLITELY.format(document["label"])}
+
+
 def load(kind, **_):
     """Distinct documents: `train` made the specialists, and `test` is what a search divides up."""
     rng, documents = random.Random(kind), {}
     while len(documents) < 2300:
-        document = {"dates": date, "tickets": ticket}[kind](rng)
+        document = {"dates": date, "tickets": ticket, "polite": polite, "polite_tickets": polite_ticket}[kind](rng)
         documents[document["text"]] = document
     rows = list(documents.values())
     return {"test": datasets.Dataset.from_list(rows[:300]), "train": datasets.Dataset.from_list(rows[300:])}
