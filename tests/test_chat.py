@@ -90,7 +90,7 @@ def test_a_stop_string_counts_only_after_the_thinking(marker):
     stop_checker = StopChecker(tokenizer, {})
     length = next(filter(None, (stop_checker.finished_length(request, answer[: n + 1], n) for n in range(len(answer)))))
     assert stop_checker.finished_length(request, answer, 0) == length
-    assert stop_checker.completion(request, answer[:length]) == (f"x\ny{marker}\n\nzz\n", False)
+    assert stop_checker.completion(request, answer[:length])[:2] == (f"x\ny{marker}\n\nzz\n", False)
 
 
 def test_only_assistant_turns_are_scored_and_tools_reach_the_template(tmp_path):
@@ -116,7 +116,7 @@ def test_each_source_is_judged_in_its_own_template_and_the_merge_in_the_results(
     tiny.write_task(planted, "task", "loglikelihood", tiny.random_rows(24))
     stage = {"name": "blend", "space": "parameters", "warm_start": False, "candidates": 3}
     recipe = tiny.write_recipe(
-        planted, ["base", "a", "b"], [{"name": "task", "chat": True}], stages=[stage], output={"like": "a"}
+        planted, ["base", "a", "b"], [{"name": "task", "chat": True}], stages=[stage], output={"like": "a"}, keep_chat=False
     )
     run = search(recipe)
     alone = json.loads(cli("eval", recipe, "a", "b", run.folder / "model", "--holdout", "--json").out)

@@ -109,7 +109,7 @@ def test_an_image_task_is_searched_and_scored_as_lm_eval_scores_it(planted, sear
     (planted / "tasks" / "seen.py").write_text(FUNCTIONS)
     stage = {"name": "blend", "space": "parameters", "warm_start": 2, "candidates": 4}
     tasks = [{"name": "look", "chat": chat}, {"name": "prose", "limit": 20}]
-    recipe = tiny.write_recipe(planted, ["a", "seeing"], tasks, stages=[stage], holdout=0)
+    recipe = tiny.write_recipe(planted, ["a", "seeing"], tasks, stages=[stage], holdout=0, keep_chat=False)
     run = search(recipe)
     assert len({line["scores"]["look"] for line in run.history}) > 1
     assert ("transformers backend" in run.output.err) == (save is save_qwen)

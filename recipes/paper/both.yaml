@@ -18,6 +18,7 @@ fitness:
   task_path: ./tasks
   tasks: [japanese_maths]
   holdout: [japanese_maths_test]
+keep_chat: false
 stages:
   - name: blend
     space: parameters

@@ -16,6 +16,7 @@ models:
 fitness:
   task_path: ./tasks
   tasks: [japanese_vqa]
+keep_chat: false
 stages:
   - name: blend
     space: parameters
