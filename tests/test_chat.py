@@ -116,7 +116,12 @@ def test_each_source_is_judged_in_its_own_template_and_the_merge_in_the_results(
     tiny.write_task(planted, "task", "loglikelihood", tiny.random_rows(24))
     stage = {"name": "blend", "space": "parameters", "warm_start": False, "candidates": 3}
     recipe = tiny.write_recipe(
-        planted, ["base", "a", "b"], [{"name": "task", "chat": True}], stages=[stage], output={"like": "a"}, keep_chat=False
+        planted,
+        ["base", "a", "b"],
+        [{"name": "task", "chat": True}],
+        stages=[stage],
+        output={"like": "a"},
+        keep_chat=False,
     )
     run = search(recipe)
     alone = json.loads(cli("eval", recipe, "a", "b", run.folder / "model", "--holdout", "--json").out)

@@ -18,7 +18,7 @@ from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyLayer, LazyModel, MergedTensor
 from evomerge.merge.method import add_up
 
-_LEARNING_RATE = float(__import__("os").environ.get("LR", 0.04))  # relative to the teachers' differences from the blend
+_MAX_LEARNING_RATE = 0.04  # relative to the teachers' differences from the blend
 _TOP_TOKENS = 64  # of a teacher's distribution; the rest is kept as one sum
 _LONG_ANSWER = 6  # beyond this many tokens, an answer counts by its mean
 _DOCUMENTS_PER_TASK, _TOKENS_PER_TASK, _MAX_ANSWER, _MAX_BATCH_TOKENS = 8, 512, 128, 1024
@@ -47,9 +47,11 @@ def distill(
         _trainable(layer, runner.linear_modules(depth), weight_cache) for depth, layer in enumerate(model.layers)
     ]
     inners = [inner for layer in corrections for _, inner in layer.values()]
-    by_width = groupby(sorted(inners, key=lambda inner: inner.shape[1]), lambda inner: inner.shape[1])
-    adam = torch.optim.Adam(
-        [{"params": list(each), "width": width} for width, each in by_width], betas=(0.8, 0.95), eps=1e-12
+    by_shape = groupby(sorted(inners, key=lambda inner: inner.shape), lambda inner: inner.shape)
+    groups = [{"params": list(each)} for _, each in by_shape]
+    adam, rates = (
+        torch.optim.Adam(groups, betas=(0.8, 0.95), eps=1e-12),
+        [_learning_rate(*group["params"][0].shape) for group in groups],
     )
     total_weight, divergences = sum(task.weight for task in request.tasks), []
     for step, drawn in enumerate(zip(*schedules, strict=True)):
@@ -60,8 +62,8 @@ def distill(
         ]
         divergences.append(_backpropagate(runner, corrections, weighted, batch_tokens))
         if math.isfinite(divergences[-1]):
-            for group in adam.param_groups:
-                group["lr"] = _LEARNING_RATE * (1 - step / request.steps) / math.sqrt(group["width"])
+            for group, rate in zip(adam.param_groups, rates, strict=True):
+                group["lr"] = rate * (1 - step / request.steps)
             adam.step()
         adam.zero_grad()
     factors: dict[str, Tensor] = {}
@@ -69,6 +71,11 @@ def distill(
         for role, pair in layer.items():
             factors |= named_factors(TensorKey(depth, role), runner.linear_modules(depth)[role], *pair)
     return FitResult(Factors(factors), divergences)
+
+
+def _learning_rate(rank: int, width: int) -> float:
+    """Returns the first step of a factor's entries. Adam moves every row as far, so more rows need smaller steps."""
+    return min(_MAX_LEARNING_RATE, 1 / rank) / math.sqrt(width)
 
 
 def _shortened(request: LoglikelihoodRequest) -> LoglikelihoodRequest:

@@ -23,7 +23,7 @@ from evomerge.merge.devices import upload
 from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel, LazyTensor, MergedTensor
 
-FULL_RANK, MAX_RANK = 32, 128  # what full fine-tunes add to the adapters' ranks, and the most in all
+FULL_RANK, MAX_RANK = 64, 128  # what full fine-tunes add to the adapters' ranks, and the most in all
 
 
 @dataclass
