@@ -10,6 +10,7 @@ import torch
 
 from evomerge.engine.fit.distillation import distill
 from evomerge.engine.fit.least_squares import fit_least_squares
+from evomerge.engine.fit.repair import fit_skips, repair
 from evomerge.engine.fit.runner import LayerRunner
 from evomerge.engine.hf.backend import TransformersBackend
 from evomerge.engine.memory_plan import MemoryPlan, plan_fit
@@ -21,11 +22,14 @@ from evomerge.engine.requests import (
     Gradient,
     GradientRequest,
     ModelOutput,
+    RepairRequest,
     Shards,
+    SkipRequest,
 )
 from evomerge.engine.weight_cache import WeightCache
 from evomerge.errors import InputError
 from evomerge.merge.devices import keep_freed_memory, limit_gpu_memory
+from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.sources import Sources
 
@@ -121,14 +125,36 @@ class Engine:
         """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""
 
         def compute(backend: Backend) -> FitResult:
+            if not backend.holds_the_model:
+                backend.release()
             cache, runner_of = self.weight_cache, partial(backend.layer_runner, saves_memory=self._has_run_out)
             if isinstance(request, DistillationRequest):
                 return distill(partial(runner_of, is_reused=True), model, teachers, request, cache)
             tokens = sum(each.length for task in request.tasks for each in task.requests)
-            memory = plan_fit(self.plan, model, len(teachers), tokens, backend.holds_the_model)
-            runner = runner_of(model, is_reused=False)
+            # A repair holds its teachers' hidden states too, and skips those of several layers, but few statistics.
+            copies = (
+                request.longest + 2
+                if isinstance(request, SkipRequest)
+                else 4
+                if isinstance(request, RepairRequest)
+                else 1
+            )
+            memory = plan_fit(
+                self.plan, model, len(teachers) if copies == 1 else 1, copies * tokens, backend.holds_the_model
+            )
+            runner_of = partial(runner_of, is_reused=False)
             cache.lend(memory.borrowed)
-            return fit_least_squares(runner, model, teachers, request, cache, memory.offloads or self._has_run_out)
+            if isinstance(request, SkipRequest):
+                return fit_skips(runner_of(model), model, request, self.plan)
+            if isinstance(request, RepairRequest):  # which needs two models at once
+                return (
+                    FitResult(Factors({}))
+                    if backend.holds_the_model
+                    else repair(runner_of, model, teachers, request, self.plan)
+                )
+            return fit_least_squares(
+                runner_of(model), model, teachers, request, cache, memory.offloads or self._has_run_out
+            )
 
         try:
             return self._with_gradients(compute)

@@ -153,7 +153,28 @@ class DistillationRequest(NamedTuple):
     seed: int
 
 
-FitRequest = LeastSquaresRequest | DistillationRequest
+class RepairRequest(NamedTuple):
+    """Asks for the corrections with which a path best does what each task's teacher does with all its layers."""
+
+    tasks: tuple[FitTask, ...]
+    ridge: float
+    focus: float
+
+
+class SkipRequest(NamedTuple):
+    """Asks for a quick repair of every skip of up to `longest` layers, each named NAME/LAYER/SKIPPED/ROLE.
+
+    It corrects only the last matrix before the skip, and so can be used in any path.
+    """
+
+    tasks: tuple[FitTask, ...]
+    ridge: float
+    focus: float
+    longest: int
+    name: str
+
+
+FitRequest = LeastSquaresRequest | DistillationRequest | RepairRequest | SkipRequest
 
 
 class FitResult(NamedTuple):

@@ -7,10 +7,11 @@ from evomerge.checkpoint.architecture import is_before_the_layers
 from evomerge.checkpoint.compatibility import check_same_depth
 from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.restacking import check_movable
+from evomerge.checkpoint.tensors import TensorKey
 from evomerge.errors import InputError, error_context
 from evomerge.merge.blending import resolve_blend
-from evomerge.merge.lazy import LazyLayer, LazyModel
-from evomerge.merge.saved import FORMAT, Blend, LayerPath, SavedMerge, SavedStage, stages_with_a_path
+from evomerge.merge.lazy import LazyLayer, LazyModel, LazyTensor, MergedTensor
+from evomerge.merge.saved import FORMAT, Blend, Fit, LayerPath, SavedMerge, SavedStage, stages_with_a_path
 from evomerge.merge.sources import Sources
 
 
@@ -79,7 +80,8 @@ class MergeGraph:
         for hop in path.path:
             if hop.layer >= len(self.models[hop.model].layers):
                 raise InputError(f"'{hop.model}' has no layer {hop.layer}")
-            layers.append(self.models[hop.model].layers[hop.layer]._replace(scale=hop.scale))
+            layer = self.models[hop.model].layers[hop.layer]._replace(scale=hop.scale)
+            layers.append(_corrected(layer, len(layers), path.fit) if path.fit else layer)
         pairs = zip(self.models[path.ends].ends, self.models[path.exit or path.ends].ends, strict=True)
         ends = tuple(first if is_before_the_layers(first[0]) else last for first, last in pairs)
         return LazyModel(ends, tuple(layers))
@@ -89,3 +91,13 @@ class MergeGraph:
         if with_a_path is None and blend.layers is None:
             check_same_depth({name: len(self.models[name].layers) for name in blend.inputs})
         return resolve_blend(blend, self.models, with_a_path)
+
+
+def _corrected(layer: LazyLayer, slot: int, fit: Fit) -> LazyLayer:
+    def corrected(role: str, lazy: LazyTensor) -> LazyTensor:
+        correction = fit.correction(str(TensorKey(slot, role)), lazy.shape)
+        return (
+            MergedTensor("passthrough", None, (lazy,), (("weight", (1.0,)),), (0,), correction) if correction else lazy
+        )
+
+    return layer._replace(lazy_tensors=tuple((role, corrected(role, lazy)) for role, lazy in layer.lazy_tensors))

@@ -1,7 +1,7 @@
 """Defines lazy tensors and models: hashable values that say how to compute weights, without holding them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from evomerge.checkpoint.architecture import LayerConfig
@@ -66,12 +66,13 @@ class LazyModel(NamedTuple):
         for index, layer in enumerate(self.layers):
             yield from ((TensorKey(index, role), lazy) for role, lazy in layer.lazy_tensors)
 
-    def without_corrections(self) -> "LazyModel":
-        """Returns the model as it is before its last fit."""
+    def without_corrections(self, is_own: Callable[[LazyTensor], bool]) -> "LazyModel":
+        """Returns the model as it is before its own fit. Tensors that it takes over as they are keep theirs."""
 
         def plain(lazy_tensors: LazyTensors) -> LazyTensors:
             return tuple(
-                (role, t._replace(correction=None) if isinstance(t, MergedTensor) else t) for role, t in lazy_tensors
+                (role, t._replace(correction=None) if isinstance(t, MergedTensor) and is_own(t) else t)
+                for role, t in lazy_tensors
             )
 
         return self._replace(layers=tuple(each._replace(lazy_tensors=plain(each.lazy_tensors)) for each in self.layers))

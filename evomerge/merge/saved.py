@@ -69,34 +69,44 @@ def _adapter(is_switch: bool, limits: tuple[float, float] | None, choices: tuple
 
 
 class Fit(Settings):
-    """Describes the low-rank corrections that were fitted to a blend's matrices. `SavedMerge` stores their factors."""
+    """Describes the low-rank corrections that were fitted to a stage's matrices. `SavedMerge` stores their factors."""
 
     teachers: dict[str, str]  # by task
     settings: dict[str, float] = Field(default_factory=dict)  # for the reader; the factors alone decide the weights
     _factors: Factors | None = PrivateAttr(None)
     _coefficients: tuple[float, ...] = PrivateAttr(())
+    _keys: dict[str, str] | None = PrivateAttr(None)
 
-    def with_factors(self, factors: Factors, coefficients: tuple[float, ...] = ()) -> "Fit":
-        """Returns a copy that has these factors, whose stacks are added up with these coefficients."""
+    def with_factors(
+        self, factors: Factors, coefficients: tuple[float, ...] = (), keys: dict[str, str] | None = None
+    ) -> "Fit":
+        """Returns a copy that has these factors, whose stacks are added up with these coefficients.
+
+        With `keys`, only the tensors that it names are corrected, each by the factors of the key that it gives.
+        """
         fit = self.model_copy()
-        fit._factors, fit._coefficients = factors, coefficients
+        fit._factors, fit._coefficients, fit._keys = factors, coefficients, keys
         return fit
 
     @property
     def factors(self) -> Factors:
         """Returns the factors as they are saved, without stacks."""
         assert self._factors is not None
+        if self._keys is not None:
+            pairs = ((tensor, key, side) for tensor, key in self._keys.items() for side in ("left", "right"))
+            return Factors({f"{tensor}.{side}": self._factors.tensors[f"{key}.{side}"] for tensor, key, side in pairs})
         return self._factors.mixed(self._coefficients) if self._coefficients else self._factors
 
     def correction(self, tensor: str, shape: tuple[int, ...]) -> Correction | None:
         """Returns what is added to the tensor of this name, if anything."""
         assert self._factors is not None
-        if (left := self._factors.tensors.get(f"{tensor}.left")) is None:
+        key = tensor if self._keys is None else self._keys.get(tensor, "")
+        if (left := self._factors.tensors.get(f"{key}.left")) is None:
             return None
-        right = self._factors.tensors.get(f"{tensor}.right")
+        right = self._factors.tensors.get(f"{key}.right")
         if right is None or (left.shape[-2], right.shape[-1]) != shape or left.shape[-1] != right.shape[-2]:
             raise InputError(f"the fitted factors of {tensor} do not have its shape")
-        return Correction(self._factors, tensor, self._coefficients)
+        return Correction(self._factors, key, self._coefficients)
 
 
 class Blend(Settings):
@@ -152,6 +162,7 @@ class LayerPath(Settings):
     space: Literal["data_flow"] = "data_flow"
     ends: str
     exit: str | None = None
+    fit: Fit | None = None
     path: tuple[Hop, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -273,7 +284,7 @@ class SavedMerge(Settings):
                 raise InputError("they are not the ones that it was saved with")
 
         def loaded(stage: SavedStage) -> SavedStage:
-            if not isinstance(stage, Blend) or stage.fit is None:
+            if isinstance(stage, Unchanged) or stage.fit is None:
                 return stage
             names = {name.rpartition("/"): tensor for name, tensor in stored.tensors.items()}
             own = Factors({name: tensor for (owner, _, name), tensor in names.items() if owner == stage.name})
@@ -284,7 +295,7 @@ class SavedMerge(Settings):
     @property
     def fits(self) -> dict[str, Fit]:
         """Returns the fit of each stage that has one."""
-        return {stage.name: stage.fit for stage in self.stages if isinstance(stage, Blend) and stage.fit}
+        return {stage.name: stage.fit for stage in self.stages if not isinstance(stage, Unchanged) and stage.fit}
 
     def every_location(self) -> dict[str, Location]:
         """Returns the sources' locations by name, and as NAME.base each adapter's base that is not a source."""

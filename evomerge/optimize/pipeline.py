@@ -19,9 +19,11 @@ from evomerge.merge.saved import Blend, SavedMerge, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
 from evomerge.optimize.callbacks import Callback
 from evomerge.optimize.phases.base import Phase, Work
+from evomerge.optimize.phases.distill import Distill
 from evomerge.optimize.phases.evolve import Evolve
-from evomerge.optimize.phases.fit import Distill, FitLeastSquares
+from evomerge.optimize.phases.fit import FitLeastSquares
 from evomerge.optimize.phases.label import Label
+from evomerge.optimize.phases.repair import ChooseCut, Repair
 from evomerge.optimize.phases.screen import Screen
 from evomerge.optimize.phases.select import Select
 from evomerge.optimize.phases.teach import Teach
@@ -39,7 +41,7 @@ log = logging.getLogger(__name__)
 # Every stage begins with `Label` and ends with `Select`. These lie between.
 PHASES: dict[str, tuple[type[Phase], ...]] = {
     "parameters": (Screen, Teach, WarmStart, FitLeastSquares, LateWarmStart, Evolve, Distill),
-    "data_flow": (WarmStart, Evolve, LearnScales),
+    "data_flow": (ChooseCut, WarmStart, Evolve, LearnScales, Repair),
 }
 
 
@@ -155,6 +157,9 @@ class Pipeline:
             best = max(plain, key=lambda name: objective.rank_key(tried[name]))
             (rivals[best],) = evaluate([plain[best]], holdout)
             names.setdefault(plain[best], best)
+        for name in last.inputs:  # a result that is cut to a depth budget must stand beside what it was cut from
+            if name not in plan.baselines and last.shrinks([len(graph.models[name].layers)]):
+                (rivals[f"{name}, at full depth"],) = evaluate([plan.sources.folded(graph.models[name])], holdout)
         # A winner that is one of its rivals shares that evaluation, so that their difference is known to be zero.
         same = published or names.get(graph.result)
         (winner,) = [rivals[same]] if same else evaluate([graph.result], holdout)

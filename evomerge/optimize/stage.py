@@ -1,6 +1,6 @@
 """A stage of a recipe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_validator
@@ -25,7 +25,6 @@ KEYS_OF_SPACE = {
         "smooth",
         "parameters",
         "screening",
-        "fit",
     },
     "data_flow": {"order", "repeats", "scaling", "max_layers"},
 }
@@ -50,6 +49,7 @@ class Stage(Settings):
     selection: Annotated[int, Field(ge=0)] | None = None
     rank_by: Literal["metric", "likelihood"] | None = None
     warm_start: StrictBool | PositiveInt = True  # a number is the number of steps
+    fit: bool | None = None  # the default depends on other keys and, in data flow, on the inputs' depth
     start: LocalPath | None = None
     optimizer: str = "cma"
     population: Annotated[int, Field(ge=3, le=10_000)] | None = None
@@ -64,7 +64,6 @@ class Stage(Settings):
     filters: tuple[str, ...] = ()
     smooth: bool = False
     screening: bool = True
-    fit: bool = False  # the default depends on other keys
     parameters: dict[str, Value] = Field(default_factory=dict)
 
     order: Literal["aligned", "stacked"] = "aligned"
@@ -156,6 +155,10 @@ class Stage(Settings):
     def inputs(self) -> list[str]:
         """Returns the sources and earlier stages that it merges. `Recipe.resolved_stages` fills in the default."""
         return self.models or []
+
+    def shrinks(self, depths: Sequence[int]) -> bool:
+        """Returns whether `max_layers` is a depth budget: below the depth of every input."""
+        return self.max_layers is not None and self.max_layers < min(depths)
 
     @property
     def has_budget(self) -> bool:

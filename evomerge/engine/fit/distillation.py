@@ -42,7 +42,7 @@ def distill(
         dict(_examples(runner_of(teacher), [*dict.fromkeys(chain.from_iterable(schedule))], batch_tokens))
         for teacher, schedule in zip(teachers, schedules, strict=True)
     ]
-    runner = runner_of(model.without_corrections())
+    runner = runner_of(model.without_corrections(weight_cache.is_computed))
     corrections = [
         _trainable(layer, runner.linear_modules(depth), weight_cache) for depth, layer in enumerate(model.layers)
     ]
@@ -69,7 +69,7 @@ def distill(
     factors: dict[str, Tensor] = {}
     for depth, layer in enumerate(corrections):
         for role, pair in layer.items():
-            factors |= named_factors(TensorKey(depth, role), runner.linear_modules(depth)[role], *pair)
+            factors |= named_factors(str(TensorKey(depth, role)), runner.linear_modules(depth)[role], *pair)
     return FitResult(Factors(factors), divergences)
 
 
@@ -116,7 +116,7 @@ def _trainable(
 ) -> dict[str, tuple[Tensor, Tensor]]:
     factors = {}
     for role, lazy in layer.lazy_tensors:
-        if isinstance(lazy, MergedTensor) and lazy.correction:
+        if isinstance(lazy, MergedTensor) and lazy.correction and weight_cache.is_computed(lazy):
             left, right = lazy.correction.load(weight_cache.operand)
             outer, inner = (right.T, left.T) if is_transposed(modules[role]) else (left, right)
             factors[role] = outer.to(weight_cache.plan.dtype), inner.contiguous().requires_grad_()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.requests import Tokens
 
 LayerFactors = Mapping[str, tuple[Tensor, Tensor]]  # by role: [outputs, rank] and [rank, inputs]
@@ -55,7 +54,7 @@ def is_transposed(module: torch.nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def named_factors(key: TensorKey, module: torch.nn.Module, outer: Tensor, inner: Tensor) -> dict[str, Tensor]:
+def named_factors(key: str, module: torch.nn.Module, outer: Tensor, inner: Tensor) -> dict[str, Tensor]:
     """Returns a correction's output-side and input-side factors with the names and forms of `Factors`."""
     left, right = (inner.mT, outer.mT) if is_transposed(module) else (outer, inner)
     return {f"{key}.left": left.detach().bfloat16().cpu(), f"{key}.right": right.detach().bfloat16().cpu()}

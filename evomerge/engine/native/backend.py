@@ -123,7 +123,6 @@ class NativeBackend:
 
     def layer_runner(self, model: LazyModel, is_reused: bool, saves_memory: bool) -> LayerRunner:
         """Returns a runner of the model, which is merged once and held if it `is_reused` and the plan has room."""
-        self._release_model()
         plan, sources = self._plan, self._sources
         layerwise = LayerwiseModel(
             sources.config, sources.template.naming, plan.device, plan.dtype

@@ -24,7 +24,7 @@ class Work(NamedTuple):
 
 def expects_a_fit(stage: Stage, search: Sequence[DocumentBatch]) -> bool:
     """Returns whether a fit will probably take the warm start's place, for the time estimate."""
-    return stage.fit and len(search) > 1
+    return bool(stage.fit) and stage.space == "parameters" and len(search) > 1
 
 
 class Phase:

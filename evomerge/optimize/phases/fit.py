@@ -1,32 +1,29 @@
-"""The fitting phases: least squares on each matrix, and gradient steps on the divergence from the teachers."""
+"""The fitting phase: least squares on each matrix of a blend."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from evomerge.engine.requests import DistillationRequest, LeastSquaresRequest
+from evomerge.engine.requests import FitTask, LeastSquaresRequest
 from evomerge.fitness.document import Document
 from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.fitness.splitting import whole_families
-from evomerge.merge.saved import Blend
-from evomerge.optimize.optimizers import OPTIMIZERS
+from evomerge.merge.lazy import LazyModel
 from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
 from evomerge.optimize.phases.teach import MAX_DOCUMENTS, ask
-from evomerge.optimize.racing import is_clearly_ahead
 from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.fit import FitSpace
 from evomerge.optimize.spaces.parameters import ParameterSpace
 from evomerge.optimize.state import StageState, TaughtTask
 
 log = logging.getLogger(__name__)
-_FOCUS = 8.0
+FOCUS = 8.0
 _RIDGE_PER_WIDTH, _RIDGE_RANGE = 0.25, (0.02, 1.0)  # the fewer tokens there are for each unknown, the more ridge
 _UNSEEN_SHARE, _FEWEST_TO_DIVIDE = 0.25, 40
 _MAX_WEIGHT, _MAX_TOTAL_WEIGHT = 0.5, 1.5  # of the teachers, in the blend that is fitted
-_DOCUMENTS_PER_STEP, _EPOCHS, _STEP_RANGE = 8, 3, (15, 100)
-_PASSES_OF_A_FIT, _PASSES_PER_STEP = 6, 3
+_PASSES_OF_A_FIT = 6
 
 
 class FitLeastSquares(Phase):
@@ -52,9 +49,8 @@ class FitLeastSquares(Phase):
         # Evolution judges on documents that the fit has not seen, or it would favour overfitting.
         unseen = {each for pool in state.search_documents for each in _unseen(pool, self.device)}
         tasks = tuple(each.for_a_fit(without=unseen) for each in taught)
-        model, tokens = state.model(anchor), sum(request.length for task in tasks for request in task.requests)
-        width = max(max(lazy.shape[-2:], default=0) for _, lazy in model.layers[0].lazy_tensors)
-        request = LeastSquaresRequest(tasks, float(np.clip(_RIDGE_PER_WIDTH * width / tokens, *_RIDGE_RANGE)), _FOCUS)
+        model = state.model(anchor)
+        request = LeastSquaresRequest(tasks, default_ridge(model, tasks), FOCUS)
         factors, _ = self.evaluator.fit(model, [each.model for each in taught], request)
         space = FitSpace(blends, anchor, {each.task.name: each.teacher for each in taught}, request, factors)
         fitted = replace(state, space=space, start=space.start, warm_genes=None, taught=taught, needs_warm_start=False)
@@ -100,52 +96,11 @@ class FitLeastSquares(Phase):
         return genes
 
 
-class Distill(Phase):
-    """Takes gradient steps on the factors of evolution's best fit, and enters the result for the final."""
-
-    def applies(self, state: StageState) -> bool:
-        return isinstance(state.space, FitSpace) and bool(self.stage.warm_start) and state.budget.left > 0
-
-    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
-        steps = self._count_steps(len(pool.documents) for pool in search) * expects_a_fit(self.stage, search)
-        return Work(ranked=steps * _DOCUMENTS_PER_STEP * len(search) * _PASSES_PER_STEP)
-
-    def __call__(self, state: StageState) -> StageState:
-        self.callback.on_phase_begin(f"{self.stage.name}: gradient steps on the fit")
-        objective, points = state.objective, [(state.space.start_name, state.start), *state.finds[:1]]
-        scored = zip(
-            points, self.evaluate(state, [genes for _, genes in points], state.selection_documents), strict=True
-        )
-        (origin, genes), before = max(scored, key=lambda pair: objective.rank_key(pair[1]))
-        blend, tasks = state.space.decode(genes), tuple(each.for_a_fit() for each in state.taught)
-        assert isinstance(blend, Blend) and blend.fit
-        step_seconds = before.seconds / before.documents * _DOCUMENTS_PER_STEP * len(tasks) * _PASSES_PER_STEP
-        steps = int(min(self._count_steps(len(task.requests) for task in tasks), 1 + state.budget.left / step_seconds))
-        request = DistillationRequest(tasks, steps, int(state.rng.integers(1 << 31)))
-        began = state.budget.elapsed
-        factors, divergences = self.evaluator.fit(state.model(genes), [each.model for each in state.taught], request)
-        for step, (divergence, elapsed) in enumerate(
-            zip(divergences, np.linspace(began, state.budget.elapsed, steps), strict=True)
-        ):
-            self.callback.on_gradient_step(
-                {"stage": self.stage.name, "step": step, "divergence": divergence, "elapsed": round(elapsed, 2)}
-            )
-        blend = blend.model_copy(update={"fit": blend.fit.with_factors(factors)})
-        (after,) = self.evaluator.evaluate([state.graph.resolve(blend)], state.selection_documents)
-        is_kept = not is_clearly_ahead(objective, before, after)
-        figures = objective.fitness(before), objective.fitness(after), "" if is_kept else ", so they are dropped"
-        log.info("Gradient steps took the fitness from %.3f to %.3f on selection documents%s.", *figures)
-        if not is_kept:
-            return state
-        state = replace(state, entrants=((f"{origin}, with gradient steps", blend), *state.entrants))
-        # The steps gain less than the selection documents can show, so what they began from does not compete by luck.
-        has_trade_offs = objective.floors or OPTIMIZERS[self.stage.optimizer].keeps_a_front
-        return state if has_trade_offs else replace(state, finds=(), is_start_outdated=True)
-
-    def _count_steps(self, sizes: Iterable[int]) -> int:
-        if not isinstance(self.stage.warm_start, bool):
-            return self.stage.warm_start
-        return int(np.clip(_EPOCHS * max(sizes) / _DOCUMENTS_PER_STEP, *_STEP_RANGE)) if self.stage.warm_start else 0
+def default_ridge(model: LazyModel, tasks: Sequence[FitTask]) -> float:
+    """Returns the ridge that suits the number of the tasks' tokens."""
+    width = max(max(lazy.shape[-2:], default=0) for _, lazy in model.layers[0].lazy_tensors)
+    tokens = sum(request.length for task in tasks for request in task.requests)
+    return float(np.clip(_RIDGE_PER_WIDTH * width / tokens, *_RIDGE_RANGE))
 
 
 def _unseen(pool: DocumentBatch, device: str) -> tuple[Document, ...]:

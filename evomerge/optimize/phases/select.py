@@ -1,6 +1,7 @@
 """The selection phase: the finalists are scored as they would be written, and the best wins."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -40,7 +41,8 @@ class Select(Phase):
         return Work(judged=finalists * sum(len(batch.documents) for batch in selection))
 
     def __call__(self, state: StageState) -> StageState:
-        entrants, graph, objective = list(self._entrants(state)), state.graph, state.objective
+        graph, objective, most = state.graph, state.objective, state.space.max_layers or math.inf
+        entrants = [entrant for entrant in self._entrants(state) if len(graph.resolve(entrant[1]).layers) <= most]
         self.callback.on_phase_begin(f"{self.stage.name}: scoring the finalists")
         models = [graph.as_written(merge) for _, merge in entrants]
         scored = zip(entrants, self.evaluator.evaluate(models, state.selection_documents), models, strict=True)
@@ -50,6 +52,7 @@ class Select(Phase):
                 f"{name} as published", self._alone(name), state.baselines[name], len(graph.models[name].layers), True
             )
             for name in self._published
+            if len(graph.models[name].layers) <= most
         ]
         # Of equals, a merge comes first, and then a source as it was published.
         in_order = sorted(published + finalists, key=lambda finalist: isinstance(finalist.merge, Unchanged))

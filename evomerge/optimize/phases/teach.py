@@ -26,11 +26,11 @@ class Teach(Phase):
 
     def applies(self, state: StageState) -> bool:
         is_possible = state.supports_gradients and state.graph.first_with_a_path(state.inputs) is None
-        return super().applies(state) and self.stage.fit and is_possible and state.budget.left > 0
+        return super().applies(state) and bool(self.stage.fit) and is_possible and state.budget.left > 0
 
     def __call__(self, state: StageState) -> StageState:
         pools = [pool for pool in state.search_documents if not pool.task.has_images]
-        teachers = {pool.task: _teacher(state, pool.task) for pool in pools}
+        teachers = {pool.task: choose_teacher(state, pool.task) for pool in pools}
         if len(set(teachers.values())) < 2:
             log.info("No two tasks have different teachers, so there is nothing to fit.")
             return state
@@ -45,7 +45,8 @@ class Teach(Phase):
                 " or ".join(f"'{name}'" for name in idle),
             )
         are_able = len(pools) == len(state.search_documents) and all(score >= _ABLE for _, score in lessons)
-        return replace(state, taught=[each for each, _ in lessons if each.requests], needs_warm_start=not are_able)
+        taught = [each for each, _ in lessons if each.requests]
+        return replace(state, taught=taught, needs_warm_start=not are_able) if len(taught) > 1 else state
 
 
 def ask(
@@ -69,15 +70,16 @@ def ask(
     return TaughtTask(task, teacher, model, dict(list(requests.items())[:count])), score
 
 
-def _teacher(state: StageState, task: Task) -> str:
+def choose_teacher(state: StageState, task: Task, inputs_only: bool = False) -> str:
     """Returns the source that the task names, or else the input or base that does best on its selection documents."""
-    base = state.graph.sources.base
+    base = None if inputs_only else state.graph.sources.base
     candidates = {**state.inputs, **({base: state.baselines[base]} if base else {})}
     scores = {
         name: np.nan_to_num(state.objective.normalized_score(each.of(task)), nan=-np.inf)
         for name, each in candidates.items()
     }
-    return task.settings.teacher or max(scores, key=lambda name: (scores[name], name == state.best_input))
+    named = task.settings.teacher if not inputs_only or task.settings.teacher in state.inputs else None
+    return named or max(scores, key=lambda name: (scores[name], name == state.best_input))
 
 
 def _how_many_fit(lengths: Sequence[int], device: str) -> int:

@@ -46,6 +46,7 @@ class Space(ABC):
     models: Sequence[str]  # that its candidates are made from
     start: np.ndarray
     learning_rates: np.ndarray  # of each gene in a warm start; 0 if it has no gradient
+    max_layers: int | None = None  # a depth budget, which no finalist may exceed
     changes_anything: bool = True  # if not, its inputs are equal in all that it may touch
 
     @property

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from evomerge.checkpoint.architecture import scale_folding
 from evomerge.checkpoint.restacking import check_movable
+from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.requests import Gradient
 from evomerge.errors import InputError
+from evomerge.merge.factors import Factors
 from evomerge.merge.folding import STREAM_RANGE
 from evomerge.merge.graph import MergeGraph
-from evomerge.merge.saved import Hop, LayerPath, SavedStage, Unchanged
+from evomerge.merge.saved import Fit, Hop, LayerPath, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
 from evomerge.optimize.spaces.base import StageSpace, Subspace
-from evomerge.optimize.spaces.orders import AlignedOrder, LayerOrder, StackedOrder
+from evomerge.optimize.spaces.orders import AlignedOrder, FixedLengthOrder, LayerOrder, StackedOrder
 from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
 from evomerge.optimize.stage import Stage
 
@@ -37,7 +39,7 @@ class DataFlowSpace(StageSpace):
     @staticmethod
     def check(stage: Stage, sources: Sources, follows_a_path: bool) -> None:
         check_movable(sources.config)
-        if stage.scaling != "none":
+        if stage.scaling != "none" and not _is_repaired(stage, [sources.template.depth]):
             scale_folding(sources.config["model_type"])
 
     @staticmethod
@@ -57,7 +59,12 @@ class DataFlowSpace(StageSpace):
         else:
             self._ends, matrix = inputs[0], full_matrix(sum(depths))
         others = {"neural": network(sum(depths), self._order.longest), "none": unscaled()}
-        self._scaling = others.get(stage.scaling, matrix)
+        # A repair sets what each layer adds more freely than a scale can.
+        is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
+        self.is_repaired, self.depth = is_comparable and _is_repaired(stage, depths), max(depths)
+        self.max_layers = stage.max_layers if stage.shrinks(depths) else None
+        self._skips: tuple[Fit, Factors, dict[tuple[str, int], list[str]]] | None = None
+        self._scaling = unscaled() if self.is_repaired else others.get(stage.scaling, matrix)
         self._split = len(self._order.start)
         self.start = self._join(self._order.start, 0.0)
         self.learning_rates = self._join(0.0, self._scaling.learning_rate)
@@ -69,7 +76,35 @@ class DataFlowSpace(StageSpace):
         path = self._order.path(genes[: self._split])
         scales = self._scales(torch.from_numpy(genes[self._split :]), path).tolist()
         hops = tuple(Hop(*self._layers[layer], round(scale, 6)) for layer, scale in zip(path, scales, strict=True))
-        return LayerPath(name=self._stage.name, ends=self._ends, path=hops)
+        return LayerPath(name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops))
+
+    def cuts(self) -> list[np.ndarray]:
+        """Returns the genes of each path that meets a depth budget by leaving out one block of layers."""
+        paths = self._order.cuts() if isinstance(self._order, FixedLengthOrder) else []
+        return [self._join(self._order.encode(path), 0.0) for path in paths]
+
+    def with_skips(self, fit: Fit, factors: Factors) -> Self:
+        """Returns the space in which each skip has its quick repair, from the factors that a `SkipRequest` names."""
+        keys: dict[tuple[str, int], list[str]] = {}
+        for key in sorted(
+            {name.rpartition(".")[0] for name in factors.tensors}, key=lambda key: int(key.split("/")[-2])
+        ):
+            model, layer, _, _ = key.rsplit("/", 3)
+            keys.setdefault((model, int(layer)), []).append(key)
+        space = copy.copy(self)
+        space._skips = fit, factors, keys
+        return space
+
+    def _quick_repair(self, hops: Sequence[Hop]) -> Fit | None:
+        if self._skips is None:
+            return None
+        (fit, factors, known), keys = self._skips, {}
+        for slot, (hop, following) in enumerate(
+            zip(hops, [*(each.layer for each in hops[1:]), self.depth], strict=True)
+        ):
+            if repairs := known.get(hop[:2], [])[: max(0, following - hop.layer - 1)]:
+                keys[str(TensorKey(slot, repairs[-1].rpartition("/")[2]))] = repairs[-1]
+        return fit.with_factors(factors, keys=keys) if keys else None
 
     def starting_from(self, saved: SavedStage) -> tuple[Self, np.ndarray]:
         space = copy.copy(self)
@@ -109,4 +144,10 @@ class DataFlowSpace(StageSpace):
 def _layer_order(stage: Stage, depths: Sequence[int], best: int) -> LayerOrder:
     if stage.order == "stacked":
         return StackedOrder(depths, stage.repeats, stage.max_layers)
+    if stage.max_layers and stage.shrinks(depths):
+        return FixedLengthOrder(depths, best, stage.max_layers)
     return AlignedOrder(depths, best, stage.max_layers)
+
+
+def _is_repaired(stage: Stage, depths: Sequence[int]) -> bool:
+    return stage.shrinks(depths) and bool(stage.warm_start) if stage.fit is None else stage.fit

@@ -11,7 +11,7 @@ from evomerge.merge.saved import Blend, Fit
 from evomerge.optimize.spaces.base import Space, Subspace
 from evomerge.optimize.spaces.parameters import ParameterSpace
 
-_SETTING_SIGMA, _WEIGHT_SIGMA = 0.5, 0.03
+_SETTING_SIGMA, _WEIGHT_SIGMA = 0.5, 0.06
 _MAX_LOG_CHANGE = 1.5  # the first-order change of the solution is not trusted further
 
 
@@ -19,7 +19,7 @@ class FitSpace(Space):
     """Maps genes to a fitted blend, without fitting again.
 
     The first genes are logarithms of factors on the fit's settings, and weigh the derivatives that came with its
-    solution. The others are added to the weights of each input.
+    solution. The others are relative changes of each input's weights.
     """
 
     has_discrete_genes = False
@@ -34,7 +34,7 @@ class FitSpace(Space):
         self._blends, self._anchor, self._factors, self.models = blends, anchor, factors, blends.models
         self._teachers, self._settings = dict(teachers), {"ridge": request.ridge, "focus": request.focus}
         self._settings |= {f"weight of {name}": task.weight for name, task in zip(teachers, request.tasks, strict=True)}
-        self._weights = np.array([each for each in map(blends.weights_of, blends.models) if each.any()])
+        self._weights = anchor * [each for each in map(blends.weights_of, blends.models) if each.any()]
         self._sigmas = np.array([_SETTING_SIGMA] * len(self._settings) + [_WEIGHT_SIGMA] * len(self._weights))
         self.start = self.learning_rates = np.zeros(len(self._sigmas))
 

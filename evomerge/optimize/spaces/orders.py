@@ -85,3 +85,33 @@ class AlignedOrder:
         if self.path(genes.ravel()) != path:
             raise InputError(_NOT_EXPRESSIBLE)
         return genes.ravel()
+
+
+class FixedLengthOrder(AlignedOrder):
+    """Keeps the first layer and the most wanted of the others, so that every path is as long as a depth budget."""
+
+    _MARGIN = 1.3  # at first, a candidate exchanges one or two layers
+
+    def __init__(self, depths: Sequence[int], best: int, length: int) -> None:
+        super().__init__(depths, best, length)
+        self._best = best
+        self.start = self.encode(self.cuts()[-1])
+
+    def cuts(self) -> list[list[int]]:
+        """Returns the best input's paths that leave out one block of layers, from the earliest block to the last."""
+        layers = self._layer_at[self._best][self._layer_at[self._best] >= 0].tolist()
+        return [layers[:kept] + layers[len(layers) - self.longest + kept :] for kept in range(1, self.longest + 1)]
+
+    def path(self, genes: np.ndarray) -> list[int]:
+        *preferences, keenness = genes.reshape(-1, self._layer_at.shape[1])
+        chosen = np.argmax(np.where(self._layer_at < 0, -np.inf, preferences), 0)
+        kept = np.sort([0, *(1 + np.argsort(-keenness[1:], kind="stable")[: self.longest - 1])])
+        return self._layer_at[chosen[kept], kept].tolist()
+
+    def encode(self, path: list[int]) -> np.ndarray:
+        genes = np.zeros((len(self._layer_at) + 1, self._layer_at.shape[1]))
+        genes[self._input_of[path], self.depth_of[path]] = self._HEAD_START
+        genes[-1] = np.where(np.isin(np.arange(genes.shape[1]), self.depth_of[path]), self._MARGIN, -self._MARGIN)
+        if self.path(genes.ravel()) != path:
+            raise InputError(_NOT_EXPRESSIBLE)
+        return genes.ravel()

@@ -1,0 +1,155 @@
+"""Mends a path that skips, repeats or swaps layers, by least squares on what its full-depth teachers compute."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.fit.activations import (
+    Activations,
+    LayerFunction,
+    add_product,
+    embed_task,
+    input_groups,
+    input_of,
+    row_factors,
+    trace,
+)
+from evomerge.engine.fit.runner import LayerRunner, corrected, named_factors
+from evomerge.engine.fit.solver import RidgeSolver
+from evomerge.engine.memory_plan import MemoryPlan
+from evomerge.engine.requests import FitResult, RepairRequest, SkipRequest
+from evomerge.merge.factors import Factors
+from evomerge.merge.lazy import LazyModel
+
+RANK = 96
+_OUTLIER = 4  # a token whose error is more than this many times the median counts less, as at an attention sink
+
+
+class _Teacher:
+    """Runs a task's teacher beside the path, as far as it is asked to."""
+
+    def __init__(self, runner: LayerRunner, student: Sequence[Activations]) -> None:
+        self.runner, self._student, self._depth, self._batches = runner, student, math.inf, list[Activations]()
+
+    def entering(self, depth: int) -> list[Activations]:
+        """Returns the batches as they enter this layer."""
+        if depth < self._depth:
+            self._depth = 0
+            self._batches = [
+                Activations(*self.runner.embed(each.batch), each.batch, each.parts) for each in self._student
+            ]
+        for index in range(int(self._depth), depth):
+            self._batches = _through(self.runner.layer(index), self._batches)
+        self._depth = depth
+        return self._batches
+
+
+class _Statistics:
+    """Adds up the Gram matrix of one input, and its products with the errors of several outputs."""
+
+    def __init__(self) -> None:
+        self._sums: list[Tensor] = []
+
+    def add(self, inputs: Tensor, errors: Sequence[Tensor], weights: Tensor, has_outliers: bool) -> None:
+        inputs, errors = inputs.float(), [each.float() for each in errors]
+        if has_outliers:
+            sizes = errors[-1].square().mean(1)
+            weights = weights / (sizes / (_OUTLIER * sizes.sort().values[len(sizes) // 2] + 1e-12)).clamp_min(1)
+        factors = row_factors(inputs, weights)
+        inputs = inputs * factors
+        self._sums = self._sums or [
+            torch.zeros(each.shape[1], inputs.shape[1], device=inputs.device) for each in (inputs, *errors)
+        ]
+        for total, left in zip(self._sums, (inputs, *(each * factors for each in errors)), strict=True):
+            add_product(total, left, inputs)
+
+    def solve(self, ridge: float) -> list[tuple[Tensor, Tensor]]:
+        """Returns the factors of each output's correction, or none if the inputs are not finite."""
+        gram, *products = self._sums
+        solver = RidgeSolver(gram, ridge)
+        return [solver.regress(each, min(RANK, *each.shape)) for each in products if solver.is_solvable]
+
+
+def repair(
+    runner_of: Callable[[LazyModel], LayerRunner], model: LazyModel, teachers: Sequence[LazyModel],
+    request: RepairRequest, plan: MemoryPlan,
+) -> FitResult:  # fmt: skip
+    """Returns corrections with which each matrix gives what it gives in the teacher, on the inputs that it gets now.
+
+    A layer's last matrix aims at the teacher's hidden state where the path goes on, which cancels earlier errors.
+    """
+    runner, runners, factors = runner_of(model), {each: runner_of(each) for each in teachers}, dict[str, Tensor]()
+    tasks = [list(embed_task(runner, task, request.focus, plan)) for task in request.tasks]
+    beside = [_Teacher(runners[teacher], batches) for teacher, batches in zip(teachers, tasks, strict=True)]
+    for depth, (origin, following) in enumerate(pairwise([*model.origins, len(teachers[0].layers)])):
+        run, modules, fitted = runner.layer(depth), runner.linear_modules(depth), dict[str, tuple[Tensor, Tensor]]()
+        entering = [each.entering(origin) for each in beside]
+        leaving = [each.entering(max(following, origin + 1)) for each in beside]
+        is_intact = following == depth + 1 and all(
+            each.layers[: depth + 1] == model.layers[: depth + 1] for each in teachers
+        )
+        groups = [] if is_intact else input_groups(run, modules, tasks[0][0])
+        last = groups and _adds_to_the_stream(run, modules, groups, tasks[0][0])
+        for roles in groups:
+            statistics, is_last = _Statistics(), roles == [last]
+            for batches, teacher, before, after in zip(tasks, beside, entering, leaving, strict=True):
+                their_run, theirs = teacher.runner.layer(origin), teacher.runner.linear_modules(origin)
+                for batch, their_batch, their_next in zip(batches, before, after, strict=True):
+                    with corrected(modules, fitted):
+                        inputs, outputs = trace(run, [modules[role] for role in roles], batch, to_the_end=is_last)
+                    wanted = (
+                        [their_next.hidden.flatten(0, -2)]
+                        if is_last
+                        else trace(their_run, [theirs[role] for role in roles], their_batch)[1]
+                    )
+                    statistics.add(
+                        inputs, [a - b for a, b in zip(wanted, outputs, strict=True)], batch.weights, is_last
+                    )
+            for role, pair in zip(roles, statistics.solve(request.ridge), strict=False):
+                fitted[role] = pair
+                factors |= named_factors(str(TensorKey(depth, role)), modules[role], *pair)
+        with corrected(modules, fitted):
+            tasks = [_through(run, batches) for batches in tasks]
+    return FitResult(Factors(factors))
+
+
+def fit_skips(runner: LayerRunner, model: LazyModel, request: SkipRequest, plan: MemoryPlan) -> FitResult:
+    """Returns, for each layer and each number of layers skipped after it, a correction of its last matrix alone."""
+    ahead = deque([[batch for task in request.tasks for batch in embed_task(runner, task, request.focus, plan)]])
+    factors: dict[str, Tensor] = {}
+    for depth in range(len(model.layers) - 1):
+        while len(ahead) < min(request.longest + 2, len(model.layers) - depth + 1):
+            ahead.append(_through(runner.layer(depth + len(ahead) - 1), ahead[-1]))
+        run, modules, entering = runner.layer(depth), runner.linear_modules(depth), ahead.popleft()
+        if (role := _adds_to_the_stream(run, modules, input_groups(run, modules, entering[0]), entering[0])) is None:
+            continue
+        statistics = _Statistics()
+        for batch, own, *later in zip(entering, *ahead, strict=True):
+            errors = [(each.hidden - own.hidden).flatten(0, -2) for each in later]
+            statistics.add(input_of(run, modules[role], batch), errors, batch.weights, has_outliers=True)
+        for skipped, pair in enumerate(statistics.solve(request.ridge), 1):
+            factors |= named_factors(f"{request.name}/{depth}/{skipped}/{role}", modules[role], *pair)
+    return FitResult(Factors(factors))
+
+
+def _through(run: LayerFunction, batches: Sequence[Activations]) -> list[Activations]:
+    return [replace(each, hidden=run(each.hidden, each.arguments)) for each in batches]
+
+
+def _adds_to_the_stream(
+    run: LayerFunction, modules: Mapping[str, torch.nn.Module], groups: list[list[str]], batch: Activations
+) -> str | None:
+    """Returns the layer's last matrix if a trial shows that its output is added to the hidden state as it is."""
+    if not groups or len(groups[-1]) > 1:
+        return None
+    (role,), plain = groups[-1], run(batch.hidden, batch.arguments).float()
+    shift = plain.abs().mean()
+    with modules[role].register_forward_hook(lambda _, __, output: output + shift.to(output.dtype)):
+        shifted = run(batch.hidden, batch.arguments).float()
+    return role if (shifted - plain - shift).abs().mean() < 0.05 * shift else None
