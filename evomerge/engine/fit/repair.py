@@ -27,7 +27,7 @@ from evomerge.engine.requests import FitResult, RepairRequest, SkipRequest
 from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 
-RANK = 96
+_RANK_OF_A_REPAIR, _RANK_OF_A_SKIP = 256, 128
 _OUTLIER = 4  # a token whose error is more than this many times the median counts less, as at an attention sink
 
 
@@ -69,11 +69,11 @@ class _Statistics:
         for total, left in zip(self._sums, (inputs, *(each * factors for each in errors)), strict=True):
             add_product(total, left, inputs)
 
-    def solve(self, ridge: float) -> list[tuple[Tensor, Tensor]]:
+    def solve(self, ridge: float, rank: int) -> list[tuple[Tensor, Tensor]]:
         """Returns the factors of each output's correction, or none if the inputs are not finite."""
         gram, *products = self._sums
         solver = RidgeSolver(gram, ridge)
-        return [solver.regress(each, min(RANK, *each.shape)) for each in products if solver.is_solvable]
+        return [solver.regress(each, min(rank, *each.shape)) for each in products if solver.is_solvable]
 
 
 def repair(
@@ -111,7 +111,7 @@ def repair(
                     statistics.add(
                         inputs, [a - b for a, b in zip(wanted, outputs, strict=True)], batch.weights, is_last
                     )
-            for role, pair in zip(roles, statistics.solve(request.ridge), strict=False):
+            for role, pair in zip(roles, statistics.solve(request.ridge, _RANK_OF_A_REPAIR), strict=False):
                 fitted[role] = pair
                 factors |= named_factors(str(TensorKey(depth, role)), modules[role], *pair)
         with corrected(modules, fitted):
@@ -133,7 +133,7 @@ def fit_skips(runner: LayerRunner, model: LazyModel, request: SkipRequest, plan:
         for batch, own, *later in zip(entering, *ahead, strict=True):
             errors = [(each.hidden - own.hidden).flatten(0, -2) for each in later]
             statistics.add(input_of(run, modules[role], batch), errors, batch.weights, has_outliers=True)
-        for skipped, pair in enumerate(statistics.solve(request.ridge), 1):
+        for skipped, pair in enumerate(statistics.solve(request.ridge, _RANK_OF_A_SKIP), 1):
             factors |= named_factors(f"{request.name}/{depth}/{skipped}/{role}", modules[role], *pair)
     return FitResult(Factors(factors))
 

@@ -40,7 +40,7 @@ class RidgeSolver:
         """Returns the two factors of the solution, given the [outputs, inputs] products of errors and inputs."""
         basis = self._output_basis(lambda each: products @ self._divide(each.T @ products).T, len(products), rank)
         solution = self._divide(basis.T @ products)
-        scales = solution.norm(dim=1, keepdim=True) + 1e-12
+        scales = solution.norm(dim=1, keepdim=True) / 4 + 1e-12  # later gradient steps must be small beside it
         return basis * scales.T, solution / scales
 
     def _output_basis(self, multiply: Callable[[Tensor], Tensor], outputs: int, rank: int) -> Tensor:

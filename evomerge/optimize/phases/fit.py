@@ -1,7 +1,7 @@
 """The fitting phase: least squares on each matrix of a blend."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from evomerge.optimize.spaces.parameters import ParameterSpace
 from evomerge.optimize.state import StageState, TaughtTask
 
 log = logging.getLogger(__name__)
-FOCUS = 8.0
+_FOCUS = 8.0
 _RIDGE_PER_WIDTH, _RIDGE_RANGE = 0.25, (0.02, 1.0)  # the fewer tokens there are for each unknown, the more ridge
 _UNSEEN_SHARE, _FEWEST_TO_DIVIDE = 0.25, 40
 _MAX_WEIGHT, _MAX_TOTAL_WEIGHT = 0.5, 1.5  # of the teachers, in the blend that is fitted
@@ -47,10 +47,10 @@ class FitLeastSquares(Phase):
         taught = [self._with_best_teacher(state, each, before) for each in state.taught]
         anchor = start if state.warm_genes is not None or self.stage.start else self._anchor(state, blends)
         # Evolution judges on documents that the fit has not seen, or it would favour overfitting.
-        unseen = {each for pool in state.search_documents for each in _unseen(pool, self.device)}
+        unseen = unseen_documents(state, self.device)
         tasks = tuple(each.for_a_fit(without=unseen) for each in taught)
         model = state.model(anchor)
-        request = LeastSquaresRequest(tasks, default_ridge(model, tasks), FOCUS)
+        request = LeastSquaresRequest(tasks, default_ridge(model, tasks), _FOCUS)
         factors, _ = self.evaluator.fit(model, [each.model for each in taught], request)
         space = FitSpace(blends, anchor, {each.task.name: each.teacher for each in taught}, request, factors)
         fitted = replace(state, space=space, start=space.start, warm_genes=None, taught=taught, needs_warm_start=False)
@@ -62,17 +62,8 @@ class FitLeastSquares(Phase):
             return replace(state, taught=(), needs_warm_start=not state.has_tried_warm_start)
         self.report_best(fitted, space.start)
 
-        def for_evolution(pools: Sequence[DocumentBatch]) -> list[DocumentBatch]:
-            return [
-                pool._replace(documents=tuple(d for d in pool.documents if d in unseen) or pool.documents)
-                for pool in pools
-            ]
-
         unfitted = blends.start_name if state.warm_genes is None else "the warm start", blends.decode(start)
-        return replace(
-            fitted, search_documents=for_evolution(state.search_documents), labelled=for_evolution(state.labelled),
-            entrants=(*state.entrants, unfitted),
-        )  # fmt: skip
+        return searching_on(unseen, replace(fitted, entrants=(*state.entrants, unfitted)))
 
     def _with_best_teacher(self, state: StageState, taught: TaughtTask, warm: Evaluation) -> TaughtTask:
         """Returns the task with the warm start as its teacher, if that beats the source on the selection documents."""
@@ -103,8 +94,23 @@ def default_ridge(model: LazyModel, tasks: Sequence[FitTask]) -> float:
     return float(np.clip(_RIDGE_PER_WIDTH * width / tokens, *_RIDGE_RANGE))
 
 
-def _unseen(pool: DocumentBatch, device: str) -> tuple[Document, ...]:
-    """Returns the documents that the least squares leave to evolution: the last few, in whole families."""
-    count = min(round(_UNSEEN_SHARE * len(pool.documents)), 2 * FIRST_SAMPLE[device])
-    backwards = pool.documents[::-1]
-    return backwards[: whole_families(backwards, count)] if len(backwards) >= _FEWEST_TO_DIVIDE else ()
+def unseen_documents(state: StageState, device: str) -> set[Document]:
+    """Returns the documents that least squares leave to evolution: each task's last few, in whole families."""
+    unseen: set[Document] = set()
+    for pool in (pool for pool in state.search_documents if len(pool.documents) >= _FEWEST_TO_DIVIDE):
+        backwards = pool.documents[::-1]
+        count = min(round(_UNSEEN_SHARE * len(backwards)), 2 * FIRST_SAMPLE[device])
+        unseen.update(backwards[: whole_families(backwards, count)])
+    return unseen
+
+
+def searching_on(documents: Collection[Document], state: StageState) -> StageState:
+    """Returns the state in which evolution ranks on these documents alone, in each task that has any of them."""
+
+    def narrowed(pools: Sequence[DocumentBatch]) -> list[DocumentBatch]:
+        return [
+            pool._replace(documents=tuple(each for each in pool.documents if each in documents) or pool.documents)
+            for pool in pools
+        ]
+
+    return replace(state, search_documents=narrowed(state.search_documents), labelled=narrowed(state.labelled))

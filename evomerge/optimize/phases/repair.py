@@ -1,19 +1,20 @@
 """The phases around a search for a repaired path: choosing the first cut, and repairing the best paths."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from evomerge.engine.requests import RepairRequest, SkipRequest
+from evomerge.fitness.document import Document
 from evomerge.fitness.results import DocumentBatch
 from evomerge.merge.factors import Factors
 from evomerge.merge.saved import Fit, SavedStage
 from evomerge.optimize.phases.base import Phase, Work
 from evomerge.optimize.phases.distill import Distill
-from evomerge.optimize.phases.fit import FOCUS, default_ridge
+from evomerge.optimize.phases.fit import default_ridge, searching_on, unseen_documents
 from evomerge.optimize.phases.teach import ask, choose_teacher
 from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
@@ -21,12 +22,13 @@ from evomerge.optimize.state import StageState, TaughtTask
 
 log = logging.getLogger(__name__)
 _RIDGE_FACTOR = 4  # a repair aims at hidden states, which are noisier than a teacher's matrices
+_FOCUS = 2.0
 _LONGEST_SKIP = 12  # a longer one gets the quick repair of this many layers
 _DOCUMENTS_FOR_SKIPS = 128  # of each task
 
 
 class ChooseCut(Phase):
-    """Finds the teachers of a repair, gives every skip a quick repair, and starts from the best block to leave out.
+    """Finds the teachers of a repair, gives every skip a quick repair, and starts from the best regular cut.
 
     Evolution then ranks paths with their quick repairs, which says far more of how they do after a full one.
     """
@@ -41,9 +43,9 @@ class ChooseCut(Phase):
             state = replace(state, taught=[each for each in lessons if each.requests])
         if state.taught and space.max_layers:
             self.callback.on_phase_begin(f"{self.stage.name}: fitting a quick repair for each skip")
-            state = replace(
-                state, space=space.with_skips(_described(state), self._skips(state, space.depth - space.max_layers))
-            )
+            unseen = unseen_documents(state, self.device)  # on its own prompts, any cut looks repaired
+            skips = self._skips(state, space.depth - space.max_layers, unseen)
+            state = searching_on(unseen, replace(state, space=space.with_skips(_described(state), skips)))
         if self.stage.start is not None or not (cuts := space.cuts()):
             return state
         self.callback.on_phase_begin(f"{self.stage.name}: choosing the first cut")
@@ -57,16 +59,16 @@ class ChooseCut(Phase):
         teacher = choose_teacher(state, pool.task, inputs_only=True)
         return ask(self, state, pool, teacher, state.graph.models[teacher])[0]
 
-    def _skips(self, state: StageState, skipped: int) -> Factors:
+    def _skips(self, state: StageState, skipped: int, unseen: Collection[Document]) -> Factors:
         tasks = tuple(
             task._replace(requests=task.requests[:_DOCUMENTS_FOR_SKIPS])
-            for task in map(TaughtTask.for_a_fit, state.taught)
+            for task in (each.for_a_fit(without=unseen) for each in state.taught)
         )
         tensors: dict[str, Tensor] = {}
         for name in state.inputs:
             model = state.graph.models[name]
             request = SkipRequest(
-                tasks, _RIDGE_FACTOR * default_ridge(model, tasks), FOCUS, min(skipped, _LONGEST_SKIP), name
+                tasks, _RIDGE_FACTOR * default_ridge(model, tasks), _FOCUS, min(skipped, _LONGEST_SKIP), name
             )
             tensors |= self.evaluator.fit(model, [], request).factors.tensors
         return Factors(tensors)
@@ -94,7 +96,7 @@ class Repair(Distill):
         """Returns the path with its full repair or, where the backend has none, with its quick one."""
         path, tasks = state.space.decode(genes), tuple(each.for_a_fit() for each in state.taught)
         model = state.graph.resolve(path.model_copy(update={"fit": None}))
-        request = RepairRequest(tasks, _RIDGE_FACTOR * default_ridge(model, tasks), FOCUS)
+        request = RepairRequest(tasks, _RIDGE_FACTOR * default_ridge(model, tasks), _FOCUS)
         factors, _ = self.evaluator.fit(model, [each.model for each in state.taught], request)
         return path.model_copy(update={"fit": _described(state).with_factors(factors)}) if factors.tensors else path
 

@@ -79,7 +79,7 @@ class DataFlowSpace(StageSpace):
         return LayerPath(name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops))
 
     def cuts(self) -> list[np.ndarray]:
-        """Returns the genes of each path that meets a depth budget by leaving out one block of layers."""
+        """Returns the genes of each path that meets a depth budget by leaving out a regular run of layers."""
         paths = self._order.cuts() if isinstance(self._order, FixedLengthOrder) else []
         return [self._join(self._order.encode(path), 0.0) for path in paths]
 

@@ -98,9 +98,15 @@ class FixedLengthOrder(AlignedOrder):
         self.start = self.encode(self.cuts()[-1])
 
     def cuts(self) -> list[list[int]]:
-        """Returns the best input's paths that leave out one block of layers, from the earliest block to the last."""
+        """Returns the best input's paths without a run of layers: every third, every second, or a whole block."""
         layers = self._layer_at[self._best][self._layer_at[self._best] >= 0].tolist()
-        return [layers[:kept] + layers[len(layers) - self.longest + kept :] for kept in range(1, self.longest + 1)]
+        runs = (
+            range(first, len(layers), step)[: len(layers) - self.longest]
+            for step in (3, 2, 1)
+            for first in range(1, len(layers))
+        )
+        paths = ([layer for place, layer in enumerate(layers) if place not in run] for run in runs)
+        return [path for path in paths if len(path) == self.longest]
 
     def path(self, genes: np.ndarray) -> list[int]:
         *preferences, keenness = genes.reshape(-1, self._layer_at.shape[1])
