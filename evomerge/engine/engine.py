@@ -13,7 +13,7 @@ from evomerge.engine.fit.least_squares import fit_least_squares
 from evomerge.engine.fit.repair import fit_skips, repair
 from evomerge.engine.fit.runner import LayerRunner
 from evomerge.engine.hf.backend import TransformersBackend
-from evomerge.engine.memory_plan import MemoryPlan, plan_fit
+from evomerge.engine.memory_plan import FitPlan, MemoryPlan, plan_fit
 from evomerge.engine.native.backend import start_native_backend
 from evomerge.engine.requests import (
     DistillationRequest,
@@ -21,8 +21,8 @@ from evomerge.engine.requests import (
     FitResult,
     Gradient,
     GradientRequest,
+    LeastSquaresRequest,
     ModelOutput,
-    RepairRequest,
     Shards,
     SkipRequest,
 )
@@ -123,43 +123,35 @@ class Engine:
     @torch.no_grad()
     def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
         """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""
-
-        def compute(backend: Backend) -> FitResult:
-            if not backend.holds_the_model:
-                backend.release()
-            cache, runner_of = self.weight_cache, partial(backend.layer_runner, saves_memory=self._has_run_out)
-            if isinstance(request, DistillationRequest):
-                return distill(partial(runner_of, is_reused=True), model, teachers, request, cache)
-            tokens = sum(each.length for task in request.tasks for each in task.requests)
-            # A repair holds its teachers' hidden states too, and skips those of several layers, but few statistics.
-            copies = (
-                request.longest + 2
-                if isinstance(request, SkipRequest)
-                else 4
-                if isinstance(request, RepairRequest)
-                else 1
-            )
-            memory = plan_fit(
-                self.plan, model, len(teachers) if copies == 1 else 1, copies * tokens, backend.holds_the_model
-            )
-            runner_of = partial(runner_of, is_reused=False)
-            cache.lend(memory.borrowed)
-            if isinstance(request, SkipRequest):
-                return fit_skips(runner_of(model), model, request, self.plan)
-            if isinstance(request, RepairRequest):  # which needs two models at once
-                return (
-                    FitResult(Factors({}))
-                    if backend.holds_the_model
-                    else repair(runner_of, model, teachers, request, self.plan)
-                )
-            return fit_least_squares(
-                runner_of(model), model, teachers, request, cache, memory.offloads or self._has_run_out
-            )
-
         try:
-            return self._with_gradients(compute)
+            return self._with_gradients(lambda backend: self._fit(backend, model, teachers, request))
         finally:
             self.weight_cache.lend(0)
+
+    def _fit(self, backend: Backend, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+        if not backend.holds_the_model:
+            backend.release()
+        cache, is_distilling = self.weight_cache, isinstance(request, DistillationRequest)
+        runner_of = partial(backend.layer_runner, is_reused=is_distilling, saves_memory=self._has_run_out)
+        if isinstance(request, DistillationRequest):
+            return distill(runner_of, model, teachers, request, cache)
+
+        def make_room(statistics: int, states: int) -> FitPlan:
+            tokens = states * sum(each.length for task in request.tasks for each in task.requests)
+            memory = plan_fit(self.plan, model, statistics, tokens, backend.holds_the_model)
+            cache.lend(memory.borrowed)
+            return memory
+
+        if isinstance(request, LeastSquaresRequest):
+            offloads = make_room(statistics=len(teachers), states=1).offloads or self._has_run_out
+            return fit_least_squares(runner_of(model), model, teachers, request, cache, offloads)
+        if isinstance(request, SkipRequest):
+            make_room(statistics=1, states=request.longest + 2)
+            return fit_skips(runner_of(model), model, request, self.plan)
+        if backend.holds_the_model:  # a repair runs two models at once
+            return FitResult(Factors({}))
+        make_room(statistics=1, states=4)  # the path's and the teacher's, before and after a layer
+        return repair(runner_of, model, teachers, request, self.plan)
 
     def _with_gradients(self, compute: Callable[[Backend], T]) -> T:
         backend = next(each for each in self.backends if each.supports_gradients)

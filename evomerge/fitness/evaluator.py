@@ -58,9 +58,8 @@ class Evaluator:
     def ask_teacher(self, batch: DocumentBatch) -> None:
         """Has the teacher of a task of prompts alone answer those of the documents that it has not answered yet."""
         settings = batch.task.settings
-        if not settings.is_prompts_only or not (
-            asked := [each for each in batch.documents if not each.teachers_answer]
-        ):
+        asked = [each for each in batch.documents if not each.teachers_answer] if settings.is_prompts_only else []
+        if not asked:
             return
         model, tokenizer = self._teachers[str(settings.teacher)]
         answers = self.generate(model, requests := [document.requests(tokenizer)[0][0] for document in asked])

@@ -67,8 +67,11 @@ class Materializer:
         self.run_kernel(self._blend, jobs)
         for lazy, out in jobs:
             if lazy.correction:
-                left, right = lazy.correction.load(self.operand)
-                out.copy_((left @ right).add_(out))
+                # In float64 the order of the sum does not show after rounding, so that all devices agree.
+                left, right = (each.double() for each in lazy.correction.load(self.operand))
+                rows = max(1, kernels.CHUNK[self.device.type] // out.shape[1])
+                for part, own in zip(out.split(rows), left.split(rows), strict=True):
+                    part.copy_(part.double().addmm_(own, right).float())
 
     def run_kernel(self, kernel: kernels.Kernel, jobs: Sequence[tuple[MergedTensor, Tensor]]) -> list[list[Tensor]]:
         """Runs the kernel for each job, and returns each job's results by chunk.

@@ -33,11 +33,8 @@ class FitLeastSquares(Phase):
         return len(state.taught) > 1
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
-        return Work(
-            judged=_PASSES_OF_A_FIT
-            * sum(min(len(pool.documents), MAX_DOCUMENTS) for pool in search)
-            * expects_a_fit(self.stage, search)
-        )
+        documents = sum(min(len(pool.documents), MAX_DOCUMENTS) for pool in search)
+        return Work(judged=_PASSES_OF_A_FIT * documents if expects_a_fit(self.stage, search) else 0)
 
     def __call__(self, state: StageState) -> StageState:
         self.callback.on_phase_begin(f"{self.stage.name}: fitting")

@@ -30,7 +30,7 @@ _DOCUMENTS_FOR_SKIPS = 128  # of each task
 class ChooseCut(Phase):
     """Finds the teachers of a repair, gives every skip a quick repair, and starts from the best regular cut.
 
-    Evolution then ranks paths with their quick repairs, which says far more of how they do after a full one.
+    Evolution then ranks paths with their quick repairs, as a stand-in for how they do after a full one.
     """
 
     def __call__(self, state: StageState) -> StageState:

@@ -1,6 +1,7 @@
 """Data-flow space: genes choose a path through the inputs' layers, and a scale for each hop."""
 
 import copy
+import logging
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -23,6 +24,8 @@ from evomerge.optimize.spaces.base import StageSpace, Subspace
 from evomerge.optimize.spaces.orders import AlignedOrder, FixedLengthOrder, LayerOrder, StackedOrder
 from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
 from evomerge.optimize.stage import Stage
+
+log = logging.getLogger(__name__)
 
 
 class DataFlowSpace(StageSpace):
@@ -62,9 +65,13 @@ class DataFlowSpace(StageSpace):
         # A repair sets what each layer adds more freely than a scale can.
         is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
         self.is_repaired, self.depth = is_comparable and _is_repaired(stage, depths), max(depths)
+        if _is_repaired(stage, depths) and not is_comparable:
+            log.warning(
+                "Stage '%s' has no repair, because its inputs differ in depth or are paths themselves.", stage.name
+            )
         self.max_layers = stage.max_layers if stage.shrinks(depths) else None
         self._skips: tuple[Fit, Factors, dict[tuple[str, int], list[str]]] | None = None
-        self._scaling = unscaled() if self.is_repaired else others.get(stage.scaling, matrix)
+        self._scaling = unscaled() if _is_repaired(stage, depths) else others.get(stage.scaling, matrix)
         self._split = len(self._order.start)
         self.start = self._join(self._order.start, 0.0)
         self.learning_rates = self._join(0.0, self._scaling.learning_rate)
