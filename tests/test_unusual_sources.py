@@ -5,7 +5,6 @@ import random
 import shutil
 
 import pytest
-import sentencepiece
 import test_families
 import tiny
 import torch
@@ -271,6 +270,7 @@ def test_alpaca_is_a_chat_template(planted, cli):
 
 
 def test_sources_with_only_a_sentencepiece_model_are_searched(tmp_path, search):
+    sentencepiece = pytest.importorskip("sentencepiece")
     rng = random.Random(0)
     lines, ids = iter([f"Q: {tiny.words(rng, 9)} A:" for _ in range(200)]), {"unk_id": 2, "bos_id": 0, "eos_id": 1}
     sentencepiece.SentencePieceTrainer.train(
