@@ -290,3 +290,13 @@ def test_sources_with_only_a_sentencepiece_model_are_searched(tmp_path, search):
     run = search(tiny.write_recipe(tmp_path, "ab", ["choice"], stages=[stage]))
     ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (run.folder / "model", tmp_path / "a"))
     assert ours.encode("ab cd e") == theirs.encode("ab cd e") and len(ours) == 45
+
+
+@pytest.mark.parametrize(("family", "like"), [("gpt2", "gpt2"), ("gpt_bigcode", "gpt2"), ("starcoder2", "llama")])
+def test_only_conv1d_is_transposed_whatever_a_module_is_called(tmp_path, cli, monkeypatch, family, like):
+    monkeypatch.setitem(tiny.FAMILIES, family, tiny.FAMILIES[like])
+    base = tiny.load(tiny.save(tiny.make_model(family), tmp_path / "base"))
+    adapted = get_peft_model(base, LoraConfig(target_modules=["c_fc", "c_proj"], init_lora_weights=False)).eval()
+    adapted.save_pretrained(tmp_path / "lora")
+    written = tiny.load(apply(cli, tmp_path, ["lora"]))
+    torch.testing.assert_close(written(TOKENS).logits, adapted(TOKENS).logits, rtol=0, atol=1e-3)

@@ -15,7 +15,8 @@ LayerConfig = tuple[tuple[str, Any], ...]  # one layer's values of the per-layer
 HEAD_NAME = re.compile(r"(lm_head|embed_out)\.\w+$")
 # Old releases of transformers saved these constants beside the weights.
 CONSTANT_NAME = re.compile(r"(^|\.)(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
-TRANSPOSED_MODULE = re.compile(r"\.(c_attn|c_proj|c_fc)$")  # GPT-2's Conv1D stores its weight as [in, out]
+# Their layers use Conv1D, which stores its weight as [in, out]. Other families give the same names to Linear.
+CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
 OUTSIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|projector|connector|image_newline|audio")
 LANGUAGE_MODEL_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language_model|text_model)\.")
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evomerge.checkpoint.architecture import (
+    CONV1D_FAMILIES,
     LANGUAGE_MODEL_PREFIX,
     OUTSIDE_THE_LANGUAGE_MODEL,
     float32_modules,
@@ -90,7 +91,8 @@ class _Opener:
         embedding, model = next(iter(base.by_token), None), None
         if settings.get("target_parameters"):
             stored, model = in_memory_layout(base.config, base.naming, stored), weightless_model(base.config)
-        tensors = apply_lora(names, settings, stored, embedding, model)
+        has_conv1d = base.config.get("model_type") in CONV1D_FAMILIES
+        tensors = apply_lora(names, settings, stored, embedding, model, has_conv1d=has_conv1d)
         config = base.config | ({"vocab_size": tensors[embedding].shape[0]} if embedding else {})
         if any(map(is_head, tensors.keys() - stored.keys())):
             config["tie_word_embeddings"] = False

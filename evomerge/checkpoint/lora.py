@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from evomerge.checkpoint.architecture import TRANSPOSED_MODULE
 from evomerge.checkpoint.lora_parameters import are_experts_transposed, name_parameters, with_trained_tokens
 from evomerge.checkpoint.tensors import HEAD, StoredTensor, TensorKey, TensorNames, is_head, same_values
 from evomerge.errors import InputError
@@ -76,10 +75,12 @@ def apply_lora(
     embedding: TensorKey | None,
     model: Any = None,
     key_of: Callable[[str], TensorKey] | None = None,
+    has_conv1d: bool = False,
 ) -> dict[TensorKey, StoredTensor | LoraTensor]:
     """Returns the base's tensors with the adapter's saved tensors applied, as `LoraTensor`s or as replacements.
 
     `target_parameters` need the base's `model`. `key_of` finds a tensor's key, by default as in a language model.
+    `has_conv1d` says that the layers' matrices are stored transposed; PEFT too ignores `fan_in_fan_out` for that.
     """
     _check_supported(config)
     saved = name_parameters(saved, config, model) if model else saved
@@ -111,9 +112,7 @@ def apply_lora(
         if not {"lora_A", "lora_B"} <= parts.keys():
             raise InputError(f"the adapter has only one of the two factors of {module}")
         lora_A, lora_B = parts["lora_A"], parts["lora_B"]
-        # GPT-2's Conv1D is stored transposed whatever the adapter's config says, and so are embeddings.
-        transposed = "lora_embedding" in lora_A.name or bool(TRANSPOSED_MODULE.search(module))
-        transposed = transposed or (key.layer is not None and config.get("fan_in_fan_out", False))
+        transposed = "lora_embedding" in lora_A.name or (key.layer is not None and has_conv1d)
         experts = base[key].shape[:1] if model and len(base[key].shape) == 3 else ()
         if experts:
             transposed = are_experts_transposed(module, base[key].shape, lora_A.shape[1], config, model)
