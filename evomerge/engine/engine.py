@@ -58,6 +58,9 @@ class Backend(Protocol):
     def layer_runner(self, model: LazyModel, is_reused: bool, saves_memory: bool) -> LayerRunner:
         """Returns a runner of the model, which outdates any earlier one. `is_reused` says that it runs many times."""
 
+    def second_runner(self, model: LazyModel) -> LayerRunner:
+        """Returns a runner that works beside the others. It has its own copy of the model if `holds_the_model`."""
+
     def release(self) -> None:
         """Frees the device memory that the backend keeps between calls."""
 
@@ -148,10 +151,13 @@ class Engine:
         if isinstance(request, SkipRequest):
             make_room(statistics=1, states=request.longest + 2)
             return fit_skips(runner_of(model), model, request, self.plan)
-        if backend.holds_the_model:  # a repair runs two models at once
-            return FitResult(Factors({}))
-        make_room(statistics=1, states=4)  # the path's and the teacher's, before and after a layer
-        return repair(runner_of, model, teachers, request, self.plan)
+        borrowed = make_room(statistics=1, states=4).borrowed  # the path's and the teacher's, around a layer
+        if backend.holds_the_model:
+            copies = sum(each.size for each in set(teachers)) * self.plan.dtype.itemsize
+            if cache.lend(borrowed + copies) < copies:
+                log.warning("The teachers do not fit the device beside the path, so it gets only a quick repair.")
+                return FitResult(Factors({}))
+        return repair(runner_of(model), backend.second_runner, model, teachers, request, self.plan)
 
     def _with_gradients(self, compute: Callable[[Backend], T]) -> T:
         backend = next(each for each in self.backends if each.supports_gradients)

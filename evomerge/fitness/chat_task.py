@@ -19,7 +19,7 @@ from evomerge.merge.sources import Sources
 PROMPTS, _FEWEST_PROMPTS, _ROUNDS = 160, 20, 3
 _PROMPT_TOKENS, _ANSWER_TOKENS = 48, 32
 MAX_LENGTH = 160  # for the memory plan: a prompt and its answer, with room for the template
-_SAMPLING = (("do_sample", True), ("min_p", 0.0), ("temperature", 1.0), ("top_k", 50), ("top_p", 1.0))
+SAMPLING = (("do_sample", True), ("min_p", 0.0), ("temperature", 1.0), ("top_k", 50), ("top_p", 1.0))
 _MARK = "\ue000"  # no template or tokenizer gives this character a meaning
 
 
@@ -49,7 +49,7 @@ class ChatTask(NamedTuple):
         turn = request_tokenizer.chat([{"role": "user", "content": _MARK}], {})
         opening, _, closing = turn.partition(_MARK)
         room = (request_tokenizer.max_length - len(request_tokenizer.tokenizer.encode(turn))) // 3
-        settings = {"max_gen_toks": min(_PROMPT_TOKENS, room), "until": closing.split()[:1], **dict(_SAMPLING)}
+        settings = {"max_gen_toks": min(_PROMPT_TOKENS, room), "until": closing.split()[:1], **dict(SAMPLING)}
         request = request_tokenizer.generate(opening.removesuffix(" "), settings, {}, None)
         finished, unfinished = dict[str, None](), dict[str, None]()
         for round_ in range(_ROUNDS):

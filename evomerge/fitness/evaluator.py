@@ -15,8 +15,10 @@ from evomerge.engine.requests import (
     FitResult,
     Gradient,
     GradientRequest,
+    LoglikelihoodRequest,
     ModelOutput,
     Request,
+    Tokens,
 )
 from evomerge.errors import InputError
 from evomerge.fitness.lm_eval_task import NOT_APPLICABLE, LmEvalTask
@@ -50,10 +52,17 @@ class Evaluator:
 
     def generate(self, model: LazyModel, requests: Sequence[Request]) -> list[Completion | None]:
         """Returns the model's completion of each generation request, or None where it gave NaN."""
-        distinct = list(dict.fromkeys(requests))
+        if not (distinct := list(dict.fromkeys(requests))):
+            return []
         (output,) = self._results.outputs([model], distinct)
         completions = dict(zip(distinct, output.responses, strict=True))
         return [each if isinstance(each := completions[request], Completion) else None for request in requests]
+
+    def tokens_per_second(self, model: LazyModel, prompts: Sequence[Tokens]) -> float:
+        """Returns how fast the model reads these prompts, without the time that it takes to merge."""
+        requests = [LoglikelihoodRequest(prompt, 1) for prompt in dict.fromkeys(prompts)]
+        (output,) = self._results.outputs([model], requests)
+        return sum(each.length for each in requests) / (output.seconds - (output.merge_seconds or 0))
 
     def ask_teacher(self, batch: DocumentBatch) -> None:
         """Has the teacher of a task of prompts alone answer those of the documents that it has not answered yet."""

@@ -81,6 +81,11 @@ class MergeGraph:
             if hop.layer >= len(self.models[hop.model].layers):
                 raise InputError(f"'{hop.model}' has no layer {hop.layer}")
             layer = self.models[hop.model].layers[hop.layer]._replace(scale=hop.scale)
+            if weight := (path.blend_next or {}).get(len(layers)):
+                following = self.models[hop.model].layers[hop.layer + 1 :]
+                if not following or not layer.is_like(following[0]):
+                    raise InputError(f"no layer of the same design follows layer {hop.layer} of '{hop.model}'")
+                layer = _blended(layer, following[0], weight)
             layers.append(_corrected(layer, len(layers), path.fit) if path.fit else layer)
         pairs = zip(self.models[path.ends].ends, self.models[path.exit or path.ends].ends, strict=True)
         ends = tuple(first if is_before_the_layers(first[0]) else last for first, last in pairs)
@@ -91,6 +96,13 @@ class MergeGraph:
         if with_a_path is None and blend.layers is None:
             check_same_depth({name: len(self.models[name].layers) for name in blend.inputs})
         return resolve_blend(blend, self.models, with_a_path)
+
+
+def _blended(layer: LazyLayer, other: LazyLayer, weight: float) -> LazyLayer:
+    settings = ("weight", (1 - weight, weight)), ("normalize", False)
+    pairs = zip(layer.lazy_tensors, other.lazy_tensors, strict=True)
+    blended = tuple((role, MergedTensor("linear", None, (a, b), settings, (0, 0))) for (role, a), (_, b) in pairs)
+    return layer._replace(lazy_tensors=blended)
 
 
 def _corrected(layer: LazyLayer, slot: int, fit: Fit) -> LazyLayer:

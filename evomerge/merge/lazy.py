@@ -52,6 +52,11 @@ class LazyLayer(NamedTuple):
     traits: LayerConfig
     scale: float = 1.0  # multiplies the hidden state that enters this layer
 
+    def is_like(self, other: "LazyLayer") -> bool:
+        """Returns whether both layers have tensors of the same roles and shapes."""
+        ours, theirs = ([(role, lazy.shape) for role, lazy in each.lazy_tensors] for each in (self, other))
+        return ours == theirs
+
 
 class LazyModel(NamedTuple):
     """Holds a model as lazy tensors. `ends` are those outside the layers: embeddings, final norm and head."""

@@ -156,6 +156,7 @@ class LayerPath(Settings):
     """Describes a merge in data-flow space, which stacks layers of several models (a frankenmerge).
 
     `ends` names the model that gives the embeddings and, unless `exit` names another, the final norm and the head.
+    `blend_next` gives, for some steps of the path, the weight of the following layer of that step's model.
     """
 
     name: str
@@ -163,12 +164,15 @@ class LayerPath(Settings):
     ends: str
     exit: str | None = None
     fit: Fit | None = None
+    blend_next: dict[NonNegativeInt, Annotated[float, Field(ge=0, le=1)]] | None = None
     path: tuple[Hop, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
     def _first_hop_is_plain(self) -> Self:
         if self.path[0].scale != 1:
             raise ValueError("the first hop of a path must have scale 1")
+        if max(self.blend_next or [0]) >= len(self.path):
+            raise ValueError("'blend_next' names a step beyond the end of the path")
         return self
 
     @property
@@ -322,7 +326,8 @@ class SavedMerge(Settings):
             }
             fingerprint = (factors := Factors(tensors)).fingerprint
             files[(Path(name).parent / _factors_file(fingerprint)).as_posix()] = factors.to_bytes()
-        version = FORMAT if self.fits or self.output.merge_towers else 1
+        has_blended_layers = any(isinstance(stage, LayerPath) and stage.blend_next for stage in self.stages)
+        version = FORMAT if self.fits or self.output.merge_towers or has_blended_layers else 1
         document = self.model_copy(update={"format": version, "factors": fingerprint}).model_dump(
             mode="json", exclude_none=True
         )

@@ -27,7 +27,7 @@ from evomerge.optimize.phases.repair import ChooseCut, Repair
 from evomerge.optimize.phases.screen import Screen
 from evomerge.optimize.phases.select import Select
 from evomerge.optimize.phases.teach import Teach
-from evomerge.optimize.phases.warm_start import LateWarmStart, LearnScales, WarmStart
+from evomerge.optimize.phases.warm_start import ChooseLayers, FirstScales, LateWarmStart, LearnScales, WarmStart
 from evomerge.optimize.plan import SearchPlan
 from evomerge.optimize.sampling import split_documents
 from evomerge.optimize.spaces import SPACES
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 # Every stage begins with `Label` and ends with `Select`. These lie between.
 PHASES: dict[str, tuple[type[Phase], ...]] = {
     "parameters": (Screen, Teach, WarmStart, FitLeastSquares, LateWarmStart, Evolve, Distill),
-    "data_flow": (ChooseCut, WarmStart, Evolve, LearnScales, Repair),
+    "data_flow": (ChooseCut, ChooseLayers, FirstScales, Evolve, LearnScales, Repair),
 }
 
 

@@ -26,7 +26,7 @@ KEYS_OF_SPACE = {
         "parameters",
         "screening",
     },
-    "data_flow": {"order", "repeats", "scaling", "max_layers"},
+    "data_flow": {"order", "repeats", "paper_start", "scaling", "max_layers"},
 }
 Name = Annotated[str, Field(pattern=r"^\w[\w. -]*$", max_length=100)]
 
@@ -68,6 +68,7 @@ class Stage(Settings):
 
     order: Literal["aligned", "stacked"] = "aligned"
     repeats: Annotated[int, Field(ge=1, le=16)] = 3
+    paper_start: StrictBool = False
     scaling: Literal["matrix", "neural", "none"] = "matrix"
     max_layers: Annotated[int, Field(ge=2)] | None = None
 
@@ -84,15 +85,18 @@ class Stage(Settings):
             for key in given
             if key in keys and str(given.get("space")) in KEYS_OF_SPACE.keys() - {space}
         ]
-        if "repeats" in given and given.get("order", "aligned") == "aligned" and not strays:
-            strays.append(ValidationIssue(("repeats",), "'repeats' needs `order: stacked`", needs=("order",)))
+        if given.get("order", "aligned") == "aligned" and not strays:
+            stacked_only = (key for key in ("repeats", "paper_start") if key in given)
+            strays = [
+                ValidationIssue((key,), f"'{key}' needs `order: stacked`", needs=("order",)) for key in stacked_only
+            ]
         if strays:
             raise InvalidSettings(strays)
         method = METHODS.get(str(given.get("method")), METHODS["task_arithmetic"])
         defaults: dict[str, Any] = {
             "normalize": "normalize" in method.parameters and method.parameters["normalize"].default
         }
-        if given.get("order") == "stacked" or not method.has_gradient:
+        if given.get("paper_start") is True or not method.has_gradient:
             defaults["warm_start"] = False
         if given.get("space") == "parameters":
             defaults["fit"] = fits_by_default(given)

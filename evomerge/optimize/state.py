@@ -26,7 +26,9 @@ class Finalist:
     merge: SavedStage
     evaluation: Evaluation
     layers: int
+    parameters: int
     is_as_published: bool = False  # a source with its own config and tokenizer, and not the result's
+    tokens_per_second: float | None = None  # of prompts; measured for the points of a front over depth
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,12 @@ class TaughtTask(NamedTuple):
     teacher: str
     model: LazyModel
     requests: dict[Document, LoglikelihoodRequest]
+    synthetic: tuple[LoglikelihoodRequest, ...] = ()  # further prompts that a model wrote, likewise answered
 
     def for_a_fit(self, without: Collection[Document] = ()) -> FitTask:
         """Returns the task as the engine takes it. A task that has only a floor counts as much as a usual one."""
         requests = tuple(request for document, request in self.requests.items() if document not in without)
-        return FitTask(requests or tuple(self.requests.values()), self.task.settings.weight or 1.0)
+        return FitTask((*(requests or self.requests.values()), *self.synthetic), self.task.settings.weight or 1.0)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class StageState:
     supports_gradients: bool
     space: Space
     start: np.ndarray  # the genes that the search starts from
+    other_starts: Sequence[np.ndarray] = ()  # further points that a Pareto front begins with
     labelled: Sequence[DocumentBatch] = ()  # the search documents that have reference answers
     taught: Sequence[TaughtTask] = ()  # the tasks, if a fit is to come or has been kept
     needs_warm_start: bool = True  # false while a fit takes its place

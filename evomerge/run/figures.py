@@ -79,6 +79,22 @@ def front(points: Sequence[Mapping[str, float]], across: str, up: str) -> str:
     return image()
 
 
+def depth_front(points: Sequence[Line]) -> str:
+    """Returns a chart of fitness against depth, with each point's parameters and measured speed."""
+    with _chart("layers, parameters, and prompt tokens per second", "fitness") as (axes, image):
+        depths = [point["layers"] for point in points]
+        axes.plot(depths, [point["fitness"] for point in points], "o-", color=COLOURS[0])
+        labels = [f"{p['layers']}\n{_short(p['parameters'])}\n{p['tokens_per_second']:,.0f}" for p in points]
+        axes.set_xticks(depths, labels)
+        axes.margins(0.08, 0.25)
+    return image()
+
+
+def _short(count: int) -> str:
+    size, suffix = next((each for each in ((1e9, "B"), (1e6, "M")) if count >= each[0]), (1e3, "K"))
+    return f"{count / size:.3g}{suffix}"
+
+
 def _against_time(lines: Sequence[Line], key: str) -> tuple[list[float], list[float]]:
     return [line["elapsed"] / 60 for line in lines], [line[key] for line in lines]
 

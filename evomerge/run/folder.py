@@ -30,7 +30,7 @@ CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
 _MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"  # the second is the store of `ResultCache`
 _FACTORS = (f"{FACTORS_FOLDER}/*.safetensors", f"pareto/{FACTORS_FOLDER}/*.safetensors")
 _RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml", *_FACTORS)
-_NEWER_KEYS = ("fit", "keep_chat")  # than format 1
+_NEWER_KEYS = ("fit", "keep_chat", "paper_start")  # than format 1
 _SECONDS_BETWEEN_BESTS = 5
 
 

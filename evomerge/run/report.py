@@ -106,6 +106,8 @@ def _by_layer(coefficient: Coefficient) -> dict[str, float]:
 
 def _front(stage: dict[str, Any]) -> dict[str, Any]:
     """Returns the charts of a stage's Pareto front."""
+    if stage["pareto"][0].get("tokens_per_second"):
+        return {"stage": stage, "charts": [("fitness against depth", figures.depth_front(stage["pareto"]))]}
     points = [point["scores"] | {"layers in the path": point["layers"]} for point in stage["pareto"]]
     varying = [key for key in points[0] if len({point[key] for point in points}) > 1]
     across, *others = varying if len(varying) > 1 else list(points[0])[:2]

@@ -73,6 +73,8 @@ def _stage(name: str, outcome: StageOutcome) -> dict[str, Any]:
             "fitness": fitness,
             "scores": finalist.evaluation.scores,
             "layers": finalist.layers,
+            "parameters": finalist.parameters,
+            "tokens_per_second": finalist.tokens_per_second,
             "meets_floors": meets_floors,
         }
 

@@ -33,6 +33,7 @@ stages:
     space: data_flow
     models: [blend, japanese]
     order: stacked
+    paper_start: true
     repeats: 3
     scaling: matrix
     population: 128

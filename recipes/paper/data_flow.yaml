@@ -23,6 +23,7 @@ stages:
   - name: route
     space: data_flow
     order: stacked
+    paper_start: true
     repeats: 3
     scaling: matrix
     population: 128

@@ -28,7 +28,7 @@ from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 
 _RANK_OF_A_REPAIR, _RANK_OF_A_SKIP = 256, 128
-_OUTLIER = 4  # a token whose error is more than this many times the median counts less, as at an attention sink
+_OUTLIER = 4  # times the median: a token with a larger error counts less, and one with a larger state is left alone
 
 
 class _Teacher:
@@ -60,7 +60,7 @@ class _Statistics:
         inputs, errors = inputs.float(), [each.float() for each in errors]
         if has_outliers:
             sizes = errors[-1].square().mean(1)
-            weights = weights / (sizes / (_OUTLIER * sizes.sort().values[len(sizes) // 2] + 1e-12)).clamp_min(1)
+            weights = weights / (sizes / (_OUTLIER * _median(sizes) + 1e-12)).clamp_min(1)
         factors = row_factors(inputs, weights)
         inputs = inputs * factors
         self._sums = self._sums or [
@@ -77,14 +77,14 @@ class _Statistics:
 
 
 def repair(
-    runner_of: Callable[[LazyModel], LayerRunner], model: LazyModel, teachers: Sequence[LazyModel],
-    request: RepairRequest, plan: MemoryPlan,
+    runner: LayerRunner, runner_of: Callable[[LazyModel], LayerRunner], model: LazyModel,
+    teachers: Sequence[LazyModel], request: RepairRequest, plan: MemoryPlan,
 ) -> FitResult:  # fmt: skip
     """Returns corrections with which each matrix gives what it gives in the teacher, on the inputs that it gets now.
 
     A layer's last matrix aims at the teacher's hidden state where the path goes on, which cancels earlier errors.
     """
-    runner, runners, factors = runner_of(model), {each: runner_of(each) for each in teachers}, dict[str, Tensor]()
+    runners, factors = {each: runner_of(each) for each in dict.fromkeys(teachers)}, dict[str, Tensor]()
     tasks = [list(embed_task(runner, task, request.focus, plan)) for task in request.tasks]
     beside = [_Teacher(runners[teacher], batches) for teacher, batches in zip(teachers, tasks, strict=True)]
     for depth, (origin, following) in enumerate(pairwise([*model.origins, len(teachers[0].layers)])):
@@ -103,14 +103,12 @@ def repair(
                 for batch, their_batch, their_next in zip(batches, before, after, strict=True):
                     with corrected(modules, fitted):
                         inputs, outputs = trace(run, [modules[role] for role in roles], batch, to_the_end=is_last)
-                    wanted = (
-                        [their_next.hidden.flatten(0, -2)]
-                        if is_last
-                        else trace(their_run, [theirs[role] for role in roles], their_batch)[1]
-                    )
-                    statistics.add(
-                        inputs, [a - b for a, b in zip(wanted, outputs, strict=True)], batch.weights, is_last
-                    )
+                    if is_last:
+                        errors = [_missing(outputs[0], their_next.hidden)]
+                    else:
+                        _, wanted = trace(their_run, [theirs[role] for role in roles], their_batch)
+                        errors = [a - b for a, b in zip(wanted, outputs, strict=True)]
+                    statistics.add(inputs, errors, batch.weights, has_outliers=is_last)
             for role, pair in zip(roles, statistics.solve(request.ridge, _RANK_OF_A_REPAIR), strict=False):
                 fitted[role] = pair
                 factors |= named_factors(str(TensorKey(depth, role)), modules[role], *pair)
@@ -131,11 +129,26 @@ def fit_skips(runner: LayerRunner, model: LazyModel, request: SkipRequest, plan:
             continue
         statistics = _Statistics()
         for batch, own, *later in zip(entering, *ahead, strict=True):
-            errors = [(each.hidden - own.hidden).flatten(0, -2) for each in later]
+            errors = [_missing(own.hidden, each.hidden) for each in later]
             statistics.add(input_of(run, modules[role], batch), errors, batch.weights, has_outliers=True)
         for skipped, pair in enumerate(statistics.solve(request.ridge, _RANK_OF_A_SKIP), 1):
             factors |= named_factors(f"{request.name}/{depth}/{skipped}/{role}", modules[role], *pair)
     return FitResult(Factors(factors))
+
+
+def _missing(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Returns what each token's hidden state lacks, and zero for attention sinks.
+
+    No regression can build a sink's huge state. One that tries spoils the other tokens, and so the whole model.
+    """
+    ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
+    our_sizes, sizes = (torch.linalg.vector_norm(each, dim=1).float() for each in (ours, theirs))
+    is_sink = sizes.maximum(our_sizes) > _OUTLIER * _median(sizes)
+    return (theirs - ours).masked_fill_(is_sink[:, None], 0)
+
+
+def _median(values: Tensor) -> Tensor:
+    return values.sort().values[len(values) // 2]  # `median` is not deterministic on a GPU
 
 
 def _through(run: LayerFunction, batches: Sequence[Activations]) -> list[Activations]:

@@ -27,7 +27,6 @@ from evomerge.engine.requests import (
     LoglikelihoodRequest,
     ModelOutput,
     RequestsByKind,
-    Response,
     Shards,
     as_loglikelihoods,
 )
@@ -58,9 +57,7 @@ class TransformersBackend:
     @torch.no_grad()
     def run(self, models: Sequence[LazyModel], shards: Shards) -> Iterator[ModelOutput]:
         """Yields each model's output in turn."""
-        for model in models:
-            began = time.perf_counter()
-            yield ModelOutput(self._respond(model, RequestsByKind(shards)), time.perf_counter() - began)
+        yield from (self._output(model, RequestsByKind(shards)) for model in models)
 
     def gradient(self, model: LazyModel, request: GradientRequest, saves_memory: bool) -> Gradient:
         """Returns the gradient. Its memory follows from the plan's batch size, whatever `saves_memory` says."""
@@ -72,11 +69,17 @@ class TransformersBackend:
         """Merges the model into the resident one, and returns its runner."""
         return TransformersLayerRunner(self._update(model, self._template(model, has_images=False)), model)
 
+    def second_runner(self, model: LazyModel) -> LayerRunner:
+        """Returns a runner of another copy of the model."""
+        template = self._template(model, has_images=False)
+        return TransformersLayerRunner(ResidentModel(template, model, self._weight_cache), model)
+
     def release(self) -> None:
         """Frees the resident model."""
         self._resident = None
 
-    def _respond(self, model: LazyModel, requests: RequestsByKind) -> list[Response]:
+    def _output(self, model: LazyModel, requests: RequestsByKind) -> ModelOutput:
+        began = time.perf_counter()
         prompts, batch_tokens = requests.shards_of(GenerateRequest), self._weight_cache.plan.chunk_tokens // 2
         has_images = any(request.multimodal for shard in prompts for request in shard)
         template = self._template(model, has_images)
@@ -86,6 +89,7 @@ class TransformersBackend:
         texts_to_score = requests.shards_of(LoglikelihoodRequest)
         shares_prefixes = any(texts_to_score) and not has_images and self._shares_prefixes
         with self._loaded(model, template) as loaded:
+            merge_seconds = time.perf_counter() - began
             vlm_runner = VLMRunner(loaded, template.aux_files) if has_images else None
             for shard in prompts:
                 texts = [request for request in shard if not request.multimodal]
@@ -95,7 +99,8 @@ class TransformersBackend:
                 completions += [by_request[request] for request in shard]
             scored = [score(loaded, shard, batch_tokens, shares_prefixes) for shard in texts_to_score]
         likelihoods = [*chain.from_iterable(as_loglikelihoods(*each) for each in scored)]
-        return requests.in_order({LoglikelihoodRequest: likelihoods, GenerateRequest: completions})
+        responses = requests.in_order({LoglikelihoodRequest: likelihoods, GenerateRequest: completions})
+        return ModelOutput(responses, time.perf_counter() - began, merge_seconds)
 
     @cached_property
     def _shares_prefixes(self) -> bool:

@@ -132,6 +132,10 @@ class NativeBackend:
         (weights := LiveWeights(layerwise, self._weight_cache)).load(model)
         return NativeLayerRunner(weights, model, 0 if saves_memory else plan.kv_cache + self._weight_cache.unused_bytes)
 
+    def second_runner(self, model: LazyModel) -> LayerRunner:
+        """Returns a runner that fetches the model a layer at a time."""
+        return self.layer_runner(model, is_reused=False, saves_memory=True)
+
     def release(self) -> None:
         """Frees the loaded model, the KV cache, the CUDA graphs and the packed requests."""
         self._release_model()

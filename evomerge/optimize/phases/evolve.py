@@ -55,7 +55,7 @@ class _Evolution:
         self._patience = 1 if only_refines else 3
 
         def initial_points() -> list[np.ndarray]:
-            return [subspace.nearest(genes) for genes in space.single_model_genes().values()]
+            return [subspace.nearest(genes) for genes in (*state.other_starts, *space.single_model_genes().values())]
 
         population = stage.population or kind.default_population(subspace.dimensions)
         pace = stage.pace or space.default_pace
@@ -131,7 +131,7 @@ class _Evolution:
     def _score(self, result: RaceResult, layers: int) -> CandidateScore:
         objective, evaluation = self._state.objective, result.evaluation
         fitness = objective.fitness(evaluation)
-        objectives = [*objective.normalized_scores(evaluation), *self._state.space.size_objectives(layers)]
+        objectives = self._state.space.objectives(objective, evaluation, layers)
         rounds = result.rounds if math.isfinite(fitness) else 0
         return CandidateScore((rounds, fitness), objectives, objective.shortfall(evaluation))
 

@@ -12,7 +12,7 @@ from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.fitness.splitting import whole_families
 from evomerge.merge.lazy import LazyModel
 from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
-from evomerge.optimize.phases.teach import MAX_DOCUMENTS, ask
+from evomerge.optimize.phases.teach import MAX_DOCUMENTS, MAX_TOKENS, ask
 from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.fit import FitSpace
 from evomerge.optimize.spaces.parameters import ParameterSpace
@@ -69,7 +69,7 @@ class FitLeastSquares(Phase):
         if state.warm_genes is None or task.settings.teacher or not ours > theirs:
             return taught
         (pool,) = (pool for pool in state.search_documents if pool.task is task)
-        return ask(self, state, pool, "the warm start", state.model(state.warm_genes))[0]
+        return ask(self, state, pool, "the warm start", state.model(state.warm_genes), MAX_TOKENS[self.device])[0]
 
     def _anchor(self, state: StageState, blends: ParameterSpace) -> np.ndarray:
         """Returns the blend to fit, which the result stays close to wherever the prompts say nothing.

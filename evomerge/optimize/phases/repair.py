@@ -11,7 +11,7 @@ from evomerge.engine.requests import RepairRequest, SkipRequest
 from evomerge.fitness.document import Document
 from evomerge.fitness.results import DocumentBatch
 from evomerge.merge.factors import Factors
-from evomerge.merge.saved import Fit, SavedStage
+from evomerge.merge.saved import Fit, LayerPath
 from evomerge.optimize.phases.base import Phase, Work
 from evomerge.optimize.phases.distill import Distill
 from evomerge.optimize.phases.fit import default_ridge, searching_on, unseen_documents
@@ -19,12 +19,14 @@ from evomerge.optimize.phases.teach import ask, choose_teacher
 from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
 from evomerge.optimize.state import StageState, TaughtTask
+from evomerge.optimize.synthetic_prompts import synthetic_requests
 
 log = logging.getLogger(__name__)
-_RIDGE_FACTOR = 4  # a repair aims at hidden states, which are noisier than a teacher's matrices
+_RIDGE_FACTOR = 3  # a repair aims at hidden states, which are noisier than a teacher's matrices
 _FOCUS = 2.0
 _LONGEST_SKIP = 12  # a longer one gets the quick repair of this many layers
 _DOCUMENTS_FOR_SKIPS = 128  # of each task
+_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 16}  # of each task; a repair has many more unknowns than a blend's fit
 
 
 class ChooseCut(Phase):
@@ -46,18 +48,19 @@ class ChooseCut(Phase):
             unseen = unseen_documents(state, self.device)  # on its own prompts, any cut looks repaired
             skips = self._skips(state, space.depth - space.max_layers, unseen)
             state = searching_on(unseen, replace(state, space=space.with_skips(_described(state), skips)))
-        if self.stage.start is not None or not (cuts := space.cuts()):
+        if not space.lengths:
             return state
         self.callback.on_phase_begin(f"{self.stage.name}: choosing the first cut")
         probe = [pool.take(slice(FIRST_SAMPLE[self.device])) for pool in state.ranking_pools(self.stage.rank_by)]
-        return replace(
-            state, start=cuts[int(np.argmax([*map(state.objective.fitness, self.evaluate(state, cuts, probe))]))]
-        )
+        lengths = space.lengths[1:] if self.stage.start else space.lengths
+        starts = [state.start] if self.stage.start else []
+        starts += [_best(self, state, space.cuts(length), probe) for length in lengths]
+        return replace(state, start=starts[0], other_starts=starts[1:])
 
     def _ask(self, state: StageState, pool: DocumentBatch) -> TaughtTask:
         """Returns the task with the input that it names, or else the best on it, as its teacher."""
         teacher = choose_teacher(state, pool.task, inputs_only=True)
-        return ask(self, state, pool, teacher, state.graph.models[teacher])[0]
+        return ask(self, state, pool, teacher, state.graph.models[teacher], _TOKENS[self.device])[0]
 
     def _skips(self, state: StageState, skipped: int, unseen: Collection[Document]) -> Factors:
         tasks = tuple(
@@ -75,7 +78,7 @@ class ChooseCut(Phase):
 
 
 class Repair(Distill):
-    """Repairs the first cut and evolution's best path in full, and takes gradient steps on the better of the two."""
+    """Repairs the best path of each length in full, on the tasks' prompts and on more that the base writes."""
 
     def applies(self, state: StageState) -> bool:
         return bool(state.taught)
@@ -84,21 +87,44 @@ class Repair(Distill):
         return Work()
 
     def __call__(self, state: StageState) -> StageState:
-        self.callback.on_phase_begin(f"{self.stage.name}: repairing the best paths")
-        points = {
-            state.model(genes): (origin, genes) for origin, genes in [*state.finds[:1], ("the first cut", state.start)]
-        }
-        repaired = [(f"{origin}, repaired", self.repaired(state, genes)) for origin, genes in points.values()]
-        state = replace(state, entrants=(*repaired, *state.entrants))
-        return self._improve_the_best(state, repaired) if self.stage.warm_start and state.budget.left > 0 else state
+        space, pools = state.space, state.ranking_pools(self.stage.rank_by)
+        assert isinstance(space, DataFlowSpace)
+        state = self._with_synthetic_prompts(state) if state.budget.left > 0 else state
+        points = [*(genes for _, genes in state.finds), state.start, *state.other_starts]
+        for length in [each for each in space.lengths if each < space.depth] or [0]:  # 0 stands for any
+            self.callback.on_phase_begin(f"{self.stage.name}: repairing the best path")
+            own = [genes for genes in points if length in (0, len(space.decode(genes).path))]
+            path = space.decode(_best(self, state, own, pools))
+            entrant = f"the best path of {len(path.path)} layers, repaired", self.repaired(state, path)
+            state = replace(state, entrants=(entrant, *state.entrants))
+            # After a whole repair, gradient steps gain nothing that can be measured.
+            is_whole = space.has_quick_repairs and entrant[1] is not path
+            if self.stage.warm_start and not (is_whole and self.stage.warm_start is True) and state.budget.left > 0:
+                state = self._improve_the_best(state, [entrant])
+        return state
 
-    def repaired(self, state: StageState, genes: np.ndarray) -> SavedStage:
-        """Returns the path with its full repair or, where the backend has none, with its quick one."""
-        path, tasks = state.space.decode(genes), tuple(each.for_a_fit() for each in state.taught)
+    def _with_synthetic_prompts(self, state: StageState) -> StageState:
+        self.callback.on_phase_begin(f"{self.stage.name}: writing more prompts for the repair")
+        base, taught = state.graph.sources.base, []
+        for each in state.taught:
+            writer = state.graph.models[base] if base else each.model  # a fine-tune tends to write answers instead
+            more = synthetic_requests(self.evaluator, writer, each, _TOKENS[self.device], state.rng)
+            taught.append(each._replace(synthetic=more))
+        return replace(state, taught=taught)
+
+    def repaired(self, state: StageState, path: LayerPath) -> LayerPath:
+        """Returns the path with its full repair or, where memory does not allow that, with its quick one."""
+        tasks = tuple(each.for_a_fit() for each in state.taught)
         model = state.graph.resolve(path.model_copy(update={"fit": None}))
         request = RepairRequest(tasks, _RIDGE_FACTOR * default_ridge(model, tasks), _FOCUS)
         factors, _ = self.evaluator.fit(model, [each.model for each in state.taught], request)
         return path.model_copy(update={"fit": _described(state).with_factors(factors)}) if factors.tensors else path
+
+
+def _best(
+    phase: Phase, state: StageState, points: Sequence[np.ndarray], batches: Sequence[DocumentBatch]
+) -> np.ndarray:
+    return points[int(np.argmax([*map(state.objective.fitness, phase.evaluate(state, points, batches))]))]
 
 
 def _described(state: StageState) -> Fit:

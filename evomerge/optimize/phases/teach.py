@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest
+from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest, Tokens
 from evomerge.fitness.document import Document
 from evomerge.fitness.references import answer_request, chosen_index
 from evomerge.fitness.results import DocumentBatch, TaskResult
@@ -36,7 +36,8 @@ class Teach(Phase):
             return state
         self.callback.on_phase_begin(f"{self.stage.name}: asking the teachers")
         lessons = [
-            ask(self, state, pool, teachers[pool.task], state.graph.models[teachers[pool.task]]) for pool in pools
+            ask(self, state, pool, teacher, state.graph.models[teacher], MAX_TOKENS[self.device])
+            for pool, teacher in zip(pools, teachers.values(), strict=True)
         ]
         log.info("Teachers: %s.", ", ".join(f"{each.teacher} for {each.task.name}" for each, _ in lessons))
         if idle := [name for name in state.inputs if name not in teachers.values()]:
@@ -50,11 +51,11 @@ class Teach(Phase):
 
 
 def ask(
-    phase: Phase, state: StageState, pool: DocumentBatch, teacher: str, model: LazyModel
+    phase: Phase, state: StageState, pool: DocumentBatch, teacher: str, model: LazyModel, most_tokens: int
 ) -> tuple[TaughtTask, float]:
     """Returns a task with a teacher's answers to its search documents, and their normalised score."""
     task, asked = pool.task, pool.take(slice(MAX_DOCUMENTS))
-    asked = asked.take(slice(_how_many_fit([*map(_prompt_length, asked.documents)], phase.device)))
+    asked = asked.take(slice(_how_many_fit([len(prompt_tokens(each)) for each in asked.documents], most_tokens)))
     if task.settings.is_prompts_only:
         phase.evaluator.ask_teacher(asked)
         requests, score = {each: task.teachers_request(each) for each in asked.documents}, 1.0
@@ -66,7 +67,7 @@ def ask(
             each: answer for each, answer in zip(asked.documents, answers, strict=True) if answer and answer.scored
         }
         score = 1.0 if task.settings.teacher else state.objective.normalized_score(result)
-    count = _how_many_fit([each.length for each in requests.values()], phase.device)
+    count = _how_many_fit([each.length for each in requests.values()], most_tokens)
     return TaughtTask(task, teacher, model, dict(list(requests.items())[:count])), score
 
 
@@ -82,13 +83,14 @@ def choose_teacher(state: StageState, task: Task, inputs_only: bool = False) -> 
     return named or max(scores, key=lambda name: (scores[name], name == state.best_input))
 
 
-def _how_many_fit(lengths: Sequence[int], device: str) -> int:
-    return max(1, int(np.searchsorted(np.cumsum(lengths), MAX_TOKENS[device])))
-
-
-def _prompt_length(document: Document) -> int:
+def prompt_tokens(document: Document) -> Tokens:
+    """Returns the tokens that the document's first request has a model read."""
     request = next((each for requests in document.requests() for each in requests), None)
-    return len(request.prompt) if isinstance(request, GenerateRequest) else request.length if request else 0
+    return request.prompt if isinstance(request, GenerateRequest) else request.tokens[:-1] if request else ()
+
+
+def _how_many_fit(lengths: Sequence[int], most_tokens: int) -> int:
+    return max(1, int(np.searchsorted(np.cumsum(lengths), most_tokens)))
 
 
 def _answer(result: TaskResult, index: int) -> LoglikelihoodRequest | None:

@@ -13,9 +13,10 @@ from evomerge.fitness.task import Task
 from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
 from evomerge.optimize.sampling import FIRST_SAMPLE, EpochSampler
 from evomerge.optimize.spaces import SPACES
+from evomerge.optimize.spaces.data_flow import DataFlowSpace
+from evomerge.optimize.spaces.layer_mixture import LayerMixtureSpace
 from evomerge.optimize.stage import Stage
 from evomerge.optimize.state import StageState
-from evomerge.runtime.clock import TimeBudget
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ _MAX_TOKENS = 4096
 _FLOOR_CHECK_EVERY, _FLOOR_DOCUMENTS = 10, 128
 _FLOOR_MARGIN = 0.05  # scores on the documents being learnt from run high
 _FLOOR_FACTOR = 1.4
+_MORE_STEPS_FOR_LAYERS = 3  # than for scales
 
 
 def can_take_gradient_steps(stage: Stage, state: StageState) -> bool:
@@ -38,6 +40,7 @@ class WarmStart(Phase):
     """Takes gradient steps from the start, and sets the state's `warm_genes` unless the real metric fell."""
 
     title = "warm start"
+    reports_its_steps = True  # as the best merge so far
 
     def applies(self, state: StageState) -> bool:
         return state.needs_warm_start and can_take_gradient_steps(self.stage, state)
@@ -58,16 +61,18 @@ class WarmStart(Phase):
         return round(steps * SPACES[self.stage.space].share_of_gradient_steps) if self.stage.warm_start else 0
 
     def _train_and_validate(self, state: StageState, start: np.ndarray) -> np.ndarray | None:
-        steps, budget = self._count_steps(state.labelled), state.budget.part(1 / 2)
-        self.callback.on_phase_begin(f"{self.stage.name}: {self.title}", steps, "steps", budget.left)
-        genes = self._ascend(state, start, steps, budget)
+        return self._if_no_worse(state, start, self._ascend(state, start, self._count_steps(state.labelled)))
+
+    def _if_no_worse(self, state: StageState, start: np.ndarray, genes: np.ndarray) -> np.ndarray | None:
         probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search_documents]
         before, after = map(state.objective.fitness, self.evaluate(state, [start, genes], probe))
         outcome = ", so they are dropped" if after < before else ""
         log.info("Gradient steps took the fitness from %.3f to %.3f on search documents%s.", before, after, outcome)
         return genes if after >= before and not np.array_equal(genes, start) else None
 
-    def _ascend(self, state: StageState, start: np.ndarray, steps: int, budget: TimeBudget) -> np.ndarray:
+    def _ascend(self, state: StageState, start: np.ndarray, steps: int) -> np.ndarray:
+        budget = state.budget.part(1 / 2)
+        self.callback.on_phase_begin(f"{self.stage.name}: {self.title}", steps, "steps", budget.left)
         space, sampler = state.space, EpochSampler(state.labelled, state.rng)
         # Adam's steps have about the same size for every gene, so it moves genes measured in their learning rates.
         offsets, rates = torch.zeros(len(start), dtype=torch.float64), space.learning_rates
@@ -99,7 +104,8 @@ class WarmStart(Phase):
                     self.callback.on_gradient_step(line | {"elapsed": round(budget.elapsed, 2)})
                 if step:  # the first one compiles
                     self.callback.on_work(budget.elapsed - began, _DOCUMENTS_PER_STEP * _PASSES_PER_STEP)
-            self.report_best(state, genes)
+            if self.reports_its_steps:
+                self.report_best(state, genes)
             self.callback.on_progress(float(np.mean(recent)) if recent else None)
         return genes
 
@@ -120,6 +126,48 @@ class LateWarmStart(WarmStart):
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
         return Work()
+
+
+class ChooseLayers(WarmStart):
+    """Takes gradient steps on a mixture of each depth's layers until one is left, and starts from that path."""
+
+    title = "choosing each depth's layer"
+    reports_its_steps = False  # a mixture is no path
+
+    def applies(self, state: StageState) -> bool:
+        assert isinstance(state.space, DataFlowSpace)
+        is_possible = state.space.is_comparable and len(state.inputs) > 1 and not state.space.max_layers
+        return is_possible and self._is_wanted and can_take_gradient_steps(self.stage, self._mixed(state))
+
+    def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
+        return super().work(search, selection) if self._is_wanted and len(self.stage.inputs) > 1 else Work()
+
+    def __call__(self, state: StageState) -> StageState:
+        mixed = self._mixed(state)
+        assert isinstance(state.space, DataFlowSpace) and isinstance(mixed.space, LayerMixtureSpace)
+        weights = self._ascend(mixed, mixed.space.start, self._count_steps(state.labelled))
+        genes = self._if_no_worse(state, state.start, state.space.choosing(mixed.space.choices(weights)))
+        return state if genes is None else replace(state, start=genes)
+
+    @property
+    def _is_wanted(self) -> bool:
+        return bool(self.stage.warm_start) and self.stage.order == "aligned" and self.stage.start is None
+
+    def _count_steps(self, pools: Sequence[DocumentBatch]) -> int:
+        return super()._count_steps(pools) * (_MORE_STEPS_FOR_LAYERS if self.stage.warm_start is True else 1)
+
+    def _mixed(self, state: StageState) -> StageState:
+        steps, inputs = self._count_steps(state.labelled), [*state.inputs]
+        return replace(state, space=LayerMixtureSpace(self.stage.name, state.graph, inputs, state.best_input, steps))
+
+
+class FirstScales(WarmStart):
+    """Takes gradient steps on the scales of an aligned start. Those of a stacked one would not suit other hops."""
+
+    title = "scales for the first path"
+
+    def applies(self, state: StageState) -> bool:
+        return self.stage.order == "aligned" and super().applies(state)
 
 
 class LearnScales(WarmStart):

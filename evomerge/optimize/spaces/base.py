@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from evomerge.engine.requests import Gradient
+from evomerge.fitness.objective import Objective
+from evomerge.fitness.results import Evaluation
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import SavedStage
 from evomerge.merge.sources import Sources
@@ -46,7 +48,7 @@ class Space(ABC):
     models: Sequence[str]  # that its candidates are made from
     start: np.ndarray
     learning_rates: np.ndarray  # of each gene in a warm start; 0 if it has no gradient
-    max_layers: int | None = None  # a depth budget, which no finalist may exceed
+    max_layers: int | None = None  # a depth budget, which the winner may not exceed
     changes_anything: bool = True  # if not, its inputs are equal in all that it may touch
 
     @property
@@ -74,9 +76,9 @@ class Space(ABC):
         """Returns the nearest genes within the bounds."""
         return genes
 
-    def size_objectives(self, layers: int) -> list[float]:
-        """Returns what a Pareto front weighs beside the tasks, with higher values better."""
-        return []
+    def objectives(self, objective: Objective, evaluation: Evaluation, layers: int) -> list[float]:
+        """Returns what a Pareto front weighs against each other, with higher values better."""
+        return objective.normalized_scores(evaluation)
 
 
 class StageSpace(Space):

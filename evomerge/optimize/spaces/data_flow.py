@@ -3,7 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -15,21 +16,31 @@ from evomerge.checkpoint.restacking import check_movable
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.requests import Gradient
 from evomerge.errors import InputError
+from evomerge.fitness.objective import Objective
+from evomerge.fitness.results import Evaluation
 from evomerge.merge.factors import Factors
 from evomerge.merge.folding import STREAM_RANGE
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Fit, Hop, LayerPath, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
+from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.spaces.base import StageSpace, Subspace
-from evomerge.optimize.spaces.orders import AlignedOrder, FixedLengthOrder, LayerOrder, StackedOrder
+from evomerge.optimize.spaces.orders import AlignedOrder, FixedLengthOrder, LayerOrder, StackedOrder, StackedRunsOrder
 from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
 from evomerge.optimize.stage import Stage
 
 log = logging.getLogger(__name__)
 
+_DEPTHS_ON_A_FRONT = 5  # each but the full depth costs a repair
+_CONFIDENCE = 2.5  # in σ: once gradients have chosen the layers, a candidate changes about one in fifteen
+_BLEND_MARGIN, _BLEND_STEP, _MAX_BLEND = 1.5, 0.15, 0.5
+
 
 class DataFlowSpace(StageSpace):
-    """Maps genes to a path through the inputs' layers. The order's genes come first, then the scaling's."""
+    """Maps genes to a path through the inputs' layers. The order's genes come first, then the scaling's.
+
+    Under a depth budget without a repair, a gene for each depth lies between them. It blends in a skipped layer.
+    """
 
     has_discrete_genes = True
     default_pace = 0.6  # at full pace, chance carries most genes past their thresholds before the evidence is in
@@ -63,32 +74,60 @@ class DataFlowSpace(StageSpace):
             self._ends, matrix = inputs[0], full_matrix(sum(depths))
         others = {"neural": network(sum(depths), self._order.longest), "none": unscaled()}
         # A repair sets what each layer adds more freely than a scale can.
-        is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
-        self.is_repaired, self.depth = is_comparable and _is_repaired(stage, depths), max(depths)
-        if _is_repaired(stage, depths) and not is_comparable:
+        self.is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
+        self.is_repaired, self.depth = self.is_comparable and _is_repaired(stage, depths), max(depths)
+        if _is_repaired(stage, depths) and not self.is_comparable:
             log.warning(
                 "Stage '%s' has no repair, because its inputs differ in depth or are paths themselves.", stage.name
             )
         self.max_layers = stage.max_layers if stage.shrinks(depths) else None
+        self.lengths = _lengths(stage, depths) if isinstance(order, FixedLengthOrder) else []
         self._skips: tuple[Fit, Factors, dict[tuple[str, int], list[str]]] | None = None
         self._scaling = unscaled() if _is_repaired(stage, depths) else others.get(stage.scaling, matrix)
-        self._split = len(self._order.start)
-        self.start = self._join(self._order.start, 0.0)
+        # A repair would only undo a blend: it fits each matrix to the one that it stands for.
+        may_blend = bool(self.lengths) and self.is_comparable and not self.is_repaired
+        self._blendable = {
+            (name, place)
+            for name in (inputs if may_blend else [])
+            for place, (layer, following) in enumerate(pairwise(graph.models[name].layers))
+            if layer.is_like(following)
+        }
+        self._split = len(order.start) + may_blend * self.depth
+        self.start = self._with_order(order.start)
         self.learning_rates = self._join(0.0, self._scaling.learning_rate)
 
-    def size_objectives(self, layers: int) -> list[float]:
-        return [-layers]
+    def objectives(self, objective: Objective, evaluation: Evaluation, layers: int) -> list[float]:
+        scores = [objective.mean(evaluation)] if self.max_layers else objective.normalized_scores(evaluation)
+        return [*scores, -layers]
 
     def decode(self, genes: np.ndarray) -> LayerPath:
-        path = self._order.path(genes[: self._split])
+        path = self._path(genes)
         scales = self._scales(torch.from_numpy(genes[self._split :]), path).tolist()
         hops = tuple(Hop(*self._layers[layer], round(scale, 6)) for layer, scale in zip(path, scales, strict=True))
-        return LayerPath(name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops))
+        blends = {
+            slot: weight
+            for slot, (hop, skipped) in enumerate(self._with_skipped(hops))
+            if skipped and hop[:2] in self._blendable
+            if (weight := _blend_weight(genes[len(self._order.start) + hop.layer]))
+        }
+        return LayerPath(
+            name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops), blend_next=blends or None
+        )
 
-    def cuts(self) -> list[np.ndarray]:
-        """Returns the genes of each path that meets a depth budget by leaving out a regular run of layers."""
-        paths = self._order.cuts() if isinstance(self._order, FixedLengthOrder) else []
-        return [self._join(self._order.encode(path), 0.0) for path in paths]
+    def cuts(self, length: int) -> list[np.ndarray]:
+        """Returns the genes of each path that has one of the `lengths` by leaving out a regular run of layers."""
+        assert isinstance(self._order, FixedLengthOrder)
+        return [self._with_order(self._order.encode(path)) for path in self._order.cuts(length)]
+
+    def choosing(self, inputs: Sequence[str]) -> np.ndarray:
+        """Returns the genes that take each depth's layer from these inputs, and that evolution stays close to."""
+        path = [self._layers.index((name, layer)) for layer, name in enumerate(inputs)]
+        return self._with_order(_CONFIDENCE * self._order.encode(path))
+
+    @property
+    def has_quick_repairs(self) -> bool:
+        """Returns whether any skip has a quick repair, which needs a last matrix that adds to the hidden state."""
+        return bool(self._skips and self._skips[2])
 
     def with_skips(self, fit: Fit, factors: Factors) -> Self:
         """Returns the space in which each skip has its quick repair, from the factors that a `SkipRequest` names."""
@@ -106,12 +145,15 @@ class DataFlowSpace(StageSpace):
         if self._skips is None:
             return None
         (fit, factors, known), keys = self._skips, {}
-        for slot, (hop, following) in enumerate(
-            zip(hops, [*(each.layer for each in hops[1:]), self.depth], strict=True)
-        ):
-            if repairs := known.get(hop[:2], [])[: max(0, following - hop.layer - 1)]:
+        for slot, (hop, skipped) in enumerate(self._with_skipped(hops)):
+            if repairs := known.get(hop[:2], [])[:skipped]:
                 keys[str(TensorKey(slot, repairs[-1].rpartition("/")[2]))] = repairs[-1]
         return fit.with_factors(factors, keys=keys) if keys else None
+
+    def _with_skipped(self, hops: Sequence[Hop]) -> Iterator[tuple[Hop, int]]:
+        """Yields each hop with the number of depths that the path leaves out after it."""
+        for hop, following in zip(hops, [*(each.layer for each in hops[1:]), self.depth], strict=True):
+            yield hop, max(0, following - hop.layer - 1)
 
     def starting_from(self, saved: SavedStage) -> tuple[Self, np.ndarray]:
         space = copy.copy(self)
@@ -122,12 +164,17 @@ class DataFlowSpace(StageSpace):
             space._inherited[path] = torch.from_numpy(np.log([hop.scale for hop in saved.path]).cumsum())
         else:
             raise InputError("it is not a path through this stage's models")
-        return space, self._join(self._order.encode(path), 0.0)
+        genes = self._with_order(self._order.encode(path))
+        for slot, weight in (getattr(saved, "blend_next", None) or {}).items():
+            if (layer := self._layers[path[slot]]) not in self._blendable:
+                raise InputError("it blends neighbouring layers, which needs a depth budget and `fit: false`")
+            genes[len(self._order.start) + layer[1]] = weight / _BLEND_STEP
+        return space, genes
 
     def gene_gradient(self, genes: np.ndarray, gradient: Gradient) -> np.ndarray:
         scale_genes = torch.tensor(genes[self._split :], requires_grad=True)
         with torch.enable_grad():
-            scales = self._scales(scale_genes, self._order.path(genes[: self._split]))
+            scales = self._scales(scale_genes, self._path(genes))
         return self._join(0.0, torch.autograd.grad(scales, scale_genes, torch.from_numpy(gradient.scales))[0].numpy())
 
     def subspace(self, start: np.ndarray, warm: np.ndarray | None, has_gradients: bool) -> Subspace:
@@ -144,16 +191,33 @@ class DataFlowSpace(StageSpace):
         log_stream = log_stream.clamp(*(math.log(limit) for limit in STREAM_RANGE))
         return torch.nn.functional.pad(log_stream, (2, 0)).diff().exp()
 
+    def _path(self, genes: np.ndarray) -> list[int]:
+        return self._order.path(genes[: len(self._order.start)])
+
+    def _with_order(self, genes: np.ndarray) -> np.ndarray:
+        """Returns all genes, given the order's: no layer is blended, and every scale is 1."""
+        return self._join(np.pad(genes, (0, self._split - len(genes)), constant_values=-_BLEND_MARGIN), 0.0)
+
     def _join(self, order: np.ndarray | float, scaling: np.ndarray | float) -> np.ndarray:
         return np.concatenate([np.broadcast_to(order, self._split), np.broadcast_to(scaling, self._scaling.size)])
 
 
 def _layer_order(stage: Stage, depths: Sequence[int], best: int) -> LayerOrder:
     if stage.order == "stacked":
-        return StackedOrder(depths, stage.repeats, stage.max_layers)
-    if stage.max_layers and stage.shrinks(depths):
-        return FixedLengthOrder(depths, best, stage.max_layers)
+        return (StackedOrder if stage.paper_start else StackedRunsOrder)(depths, stage.repeats, stage.max_layers)
+    if stage.shrinks(depths):
+        return FixedLengthOrder(depths, best, _lengths(stage, depths))
     return AlignedOrder(depths, best, stage.max_layers)
+
+
+def _lengths(stage: Stage, depths: Sequence[int]) -> list[int]:
+    """Returns the lengths of the paths under a depth budget. For a Pareto front, they reach up to the full depth."""
+    count = _DEPTHS_ON_A_FRONT if OPTIMIZERS[stage.optimizer].keeps_a_front else 1
+    return sorted({round(each) for each in np.linspace(stage.max_layers or 0, min(depths), count)})
+
+
+def _blend_weight(gene: float) -> float:
+    return round(float(np.clip(_BLEND_STEP * gene, 0, _MAX_BLEND)), 2)
 
 
 def _is_repaired(stage: Stage, depths: Sequence[int]) -> bool:

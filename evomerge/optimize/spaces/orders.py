@@ -1,14 +1,12 @@
 """How genes choose a path. Layers are numbered through all inputs, model after model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Protocol
 
 import numpy as np
 
 from evomerge.errors import InputError
-
-_NOT_EXPRESSIBLE = "this order cannot express its path"
 
 
 class LayerOrder(Protocol):
@@ -25,7 +23,10 @@ class LayerOrder(Protocol):
 
 
 class StackedOrder:
-    """Lists all layers `repeats` times, as the paper does. A slot is on the path if its gene is positive."""
+    """Lists all layers `repeats` times, as the paper does. A slot is on the path if its gene is positive.
+
+    It starts as the paper does: idle slots lie on the threshold, so that half of them are on in any candidate.
+    """
 
     def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None) -> None:
         self._layers, self._last = sum(depths), depths[0] - 1
@@ -40,12 +41,47 @@ class StackedOrder:
         return [0, *(kept % self._layers).tolist(), *([self._last] if self._last else [])]
 
     def encode(self, path: list[int]) -> np.ndarray:
+        return _checked(self, self._slot_genes(path), path)
+
+    def _slot_genes(self, path: list[int]) -> np.ndarray:
         genes, slots = np.full(len(self._free), -2.0), iter(np.flatnonzero(self._free))
         for layer in path[1:-1]:
             genes[next((slot for slot in slots if slot % self._layers == layer), 0)] = 2.0
-        if self.path(genes) != path:
-            raise InputError(_NOT_EXPRESSIBLE)
         return genes
+
+
+class StackedRunsOrder(StackedOrder):
+    """Has the paper's slots, and further genes for the depths at which the path goes on in the next listed model.
+
+    Handing one layer to another model moves all later ones to later slots, which single slots never do together.
+    """
+
+    _STEP = 1 / 12  # of the depth, for each σ
+
+    def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None) -> None:
+        super().__init__(depths, repeats, max_layers)
+        self._depth_of = np.concatenate([(np.arange(depth) + 0.5) / depth for depth in [*depths] * repeats])
+        self._run_of = np.repeat(np.arange(len(depths) * repeats), [*depths] * repeats)
+        # At first, each repetition of the first model has an equal share of its layers.
+        self._switches = (np.arange(len(depths) * repeats - 1) // len(depths) + 1) / repeats
+        self._margin = NormalDist().inv_cdf(1 - 1 / (4 * len(self._free)))  # one path in four changes a single slot
+        self.start = np.zeros(len(self._free) + len(self._switches))
+
+    def path(self, genes: np.ndarray) -> list[int]:
+        slots, switches = np.split(genes, [len(self._free)])
+        return super().path(slots + self._offsets(switches))
+
+    def encode(self, path: list[int]) -> np.ndarray:
+        if path == self.path(self.start):
+            return self.start
+        switches = self.start[len(self._free) :]
+        slots = self._margin * np.sign(self._slot_genes(path)) - self._offsets(switches)
+        return _checked(self, np.concatenate([slots, switches]), path)
+
+    def _offsets(self, switches: np.ndarray) -> np.ndarray:
+        runs = np.searchsorted(np.sort(self._switches + self._STEP * switches), self._depth_of)
+        is_on = (runs == self._run_of) & (self._depth_of > self._depth_of[0])
+        return np.where(is_on & (self._depth_of < self._depth_of[self._last]), self._margin, -self._margin)
 
 
 class AlignedOrder:
@@ -79,45 +115,52 @@ class AlignedOrder:
         return layers[np.sort(np.argsort(-wanted, kind="stable")[:count]) // 2].tolist()
 
     def encode(self, path: list[int]) -> np.ndarray:
-        genes = np.zeros_like(self.start).reshape(-1, self._layer_at.shape[1])
+        return _checked(self, self._genes(path, lambda visits: (visits - 1) * 1.5 * self._rare), path)
+
+    def _genes(self, path: list[int], keenness: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        genes = np.zeros((len(self._layer_at) + 1, self._layer_at.shape[1]))
         genes[self._input_of[path], self.depth_of[path]] = self._HEAD_START
-        genes[-1] = (np.bincount(self.depth_of[path], minlength=genes.shape[1]) - 1) * 1.5 * self._rare
-        if self.path(genes.ravel()) != path:
-            raise InputError(_NOT_EXPRESSIBLE)
+        genes[-1] = keenness(np.bincount(self.depth_of[path], minlength=genes.shape[1]))
         return genes.ravel()
 
 
 class FixedLengthOrder(AlignedOrder):
-    """Keeps the first layer and the most wanted of the others, so that every path is as long as a depth budget."""
+    """Keeps the first layer and the most wanted of the others, so that every path has one of a few given lengths.
+
+    The last gene chooses among the lengths, and the first of them is the depth budget.
+    """
 
     _MARGIN = 1.3  # at first, a candidate exchanges one or two layers
 
-    def __init__(self, depths: Sequence[int], best: int, length: int) -> None:
-        super().__init__(depths, best, length)
-        self._best = best
-        self.start = self.encode(self.cuts()[-1])
+    def __init__(self, depths: Sequence[int], best: int, lengths: Sequence[int]) -> None:
+        super().__init__(depths, best, max(lengths))
+        self._best, self._lengths = best, list(lengths)
+        self.start = self.encode(self.cuts(lengths[0])[-1])
 
-    def cuts(self) -> list[list[int]]:
+    def cuts(self, length: int) -> list[list[int]]:
         """Returns the best input's paths without a run of layers: every third, every second, or a whole block."""
         layers = self._layer_at[self._best][self._layer_at[self._best] >= 0].tolist()
         runs = (
-            range(first, len(layers), step)[: len(layers) - self.longest]
+            range(first, len(layers), step)[: len(layers) - length]
             for step in (3, 2, 1)
             for first in range(1, len(layers))
         )
-        paths = ([layer for place, layer in enumerate(layers) if place not in run] for run in runs)
-        return [path for path in paths if len(path) == self.longest]
+        paths = dict.fromkeys(tuple(each for place, each in enumerate(layers) if place not in run) for run in runs)
+        return [list(path) for path in paths if len(path) == length]
 
     def path(self, genes: np.ndarray) -> list[int]:
-        *preferences, keenness = genes.reshape(-1, self._layer_at.shape[1])
+        *preferences, keenness = genes[:-1].reshape(-1, self._layer_at.shape[1])
+        length = self._lengths[int(np.clip(round(genes[-1]), 0, len(self._lengths) - 1))]
         chosen = np.argmax(np.where(self._layer_at < 0, -np.inf, preferences), 0)
-        kept = np.sort([0, *(1 + np.argsort(-keenness[1:], kind="stable")[: self.longest - 1])])
+        kept = np.sort([0, *(1 + np.argsort(-keenness[1:], kind="stable")[: length - 1])])
         return self._layer_at[chosen[kept], kept].tolist()
 
     def encode(self, path: list[int]) -> np.ndarray:
-        genes = np.zeros((len(self._layer_at) + 1, self._layer_at.shape[1]))
-        genes[self._input_of[path], self.depth_of[path]] = self._HEAD_START
-        genes[-1] = np.where(np.isin(np.arange(genes.shape[1]), self.depth_of[path]), self._MARGIN, -self._MARGIN)
-        if self.path(genes.ravel()) != path:
-            raise InputError(_NOT_EXPRESSIBLE)
-        return genes.ravel()
+        genes = self._genes(path, lambda visits: np.where(visits, self._MARGIN, -self._MARGIN))
+        return _checked(self, np.append(genes, np.searchsorted(self._lengths, len(path))), path)
+
+
+def _checked(order: LayerOrder, genes: np.ndarray, path: list[int]) -> np.ndarray:
+    if order.path(genes) != path:
+        raise InputError("this order cannot express its path")
+    return genes

@@ -38,7 +38,7 @@ def matrix_by_depth(depth_of: np.ndarray) -> Scaling:
 
 
 def network(layers: int, longest: int, hidden: int = 16) -> Scaling:
-    """Returns a scaling that computes a hop's log-scale from its layers and its step, through one hidden layer."""
+    """Returns a scaling that computes the product so far from a hop's layers and step, through one hidden layer."""
     rng = np.random.default_rng(0)
     slopes = rng.normal(0, 4, (3, hidden))
     # Each unit's edge starts somewhere among the hops, so that together they can tell neighbouring hops apart.
@@ -48,7 +48,8 @@ def network(layers: int, longest: int, hidden: int = 16) -> Scaling:
         first, second = initial + 4 * genes[: 4 * hidden].view(4, hidden), genes[4 * hidden :]
         steps = torch.arange(1, len(path))
         features = torch.stack([path[:-1] / layers, path[1:] / layers, steps / longest, steps / steps], 1).double()
-        return _running((features @ first).tanh() @ second * (4 / longest))
+        # Were the output the hop's own scale, each gene would add up along the path, and a small step wreck its end.
+        return torch.nn.functional.pad((features @ first).tanh() @ second * (4 / hidden), (1, 0))
 
     return Scaling(5 * hidden, 0.03, 0.02, log_stream)
 
