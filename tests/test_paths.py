@@ -14,7 +14,7 @@ from test_engine import assert_answers_as_stock, mixed_requests
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Hop, LayerPath
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
-from evomerge.optimize.spaces.orders import AlignedOrder, StackedOrder
+from evomerge.optimize.spaces.orders import AlignedOrder, StackedOrder, StackedRunsOrder
 from evomerge.optimize.stage import Stage
 
 PATH = [Hop("a", 0), Hop("b", 2, 1.4), Hop("a", 1, 0.6), Hop("a", 1, 1.5), Hop("b", 0, 0.9)]
@@ -66,7 +66,7 @@ def test_a_blend_after_a_route_keeps_its_path_and_mixes_each_slots_versions(plan
 
 @given(depths=DEPTHS, seed=st.integers(0, 99), most=st.none() | st.integers(2, 9), shift=st.floats(-9, 9))
 def test_any_genes_give_a_path_that_can_run(depths, seed, most, shift):
-    for order in (AlignedOrder(depths, 0, most), StackedOrder(depths, 2, most)):
+    for order in (AlignedOrder(depths, 0, most), StackedOrder(depths, 2, most), StackedRunsOrder(depths, 2, most)):
         path = order.path(order.start + shift + 3 * np.random.default_rng(seed).normal(size=len(order.start)))
         assert 1 <= len(path) <= (most or order.longest) and set(path) <= set(range(sum(depths)))
         assert order.path(order.encode(path)) == path
@@ -77,7 +77,15 @@ def test_any_genes_give_a_path_that_can_run(depths, seed, most, shift):
 def test_orders_start_from_a_whole_input(depths):
     aligned, stacked = AlignedOrder(depths, len(depths) - 1, None), StackedOrder(depths, 3, None)
     assert aligned.path(aligned.start) == list(range(sum(depths[:-1]), sum(depths)))
-    assert stacked.path(stacked.start) == list(range(depths[0]))
+    for order in (stacked, StackedRunsOrder(depths, 3, None), StackedRunsOrder(depths, 1, None)):
+        assert order.path(order.start) == list(range(depths[0]))
+
+
+def test_stacked_candidates_hand_runs_of_layers_to_other_models_and_keep_their_depth():
+    order, rng = StackedRunsOrder([30, 30, 30], 3, None), np.random.default_rng(0)
+    paths = [order.path(order.start + rng.normal(size=len(order.start))) for _ in range(200)]
+    whole = [path for path in paths if [layer % 30 for layer in path] == list(range(30))]
+    assert len(whole) > 130 and {layer // 30 for path in whole for layer in path} == {0, 1, 2}
 
 
 def test_the_papers_genes(tmp_path):
@@ -87,7 +95,10 @@ def test_the_papers_genes(tmp_path):
 
     def space(**keys):
         return DataFlowSpace(
-            Stage(name="x", space="data_flow", order="stacked", **keys), MergeGraph.of(sources), ["a", "b"], "b"
+            Stage(name="x", space="data_flow", order="stacked", paper_start=True, **keys),
+            MergeGraph.of(sources),
+            ["a", "b"],
+            "b",
         )
 
     paper = space()
@@ -123,14 +134,22 @@ def route(search, folder, models=("a", "b"), **keys):
         ({"order": "aligned"}, [("a", 0), ("b", 1), ("a", 2), ("b", 3)], (4, 4)),
         ({"order": "aligned"}, [("a", 0), ("a", 1), ("a", 1), ("a", 3)], (4, 4)),
         ({"order": "aligned"}, [("b", 0), ("a", 1), ("a", 2), ("b", 1)], (4, 2)),
-        ({"order": "stacked", "repeats": 2}, [("a", 0), ("a", 1), ("b", 1), ("a", 2)], (3, 3)),
+        ({"order": "stacked", "repeats": 2, "paper_start": True}, [("a", 0), ("a", 1), ("b", 1), ("a", 2)], (3, 3)),
+        ({"order": "stacked", "repeats": 2}, [("a", 0), ("a", 1), ("b", 2), ("b", 3), ("a", 4), ("a", 5)], (6, 6)),
     ],
-    ids=["swaps", "a skip and a repeat", "different depths", "stacked"],
+    ids=["swaps", "a skip and a repeat", "different depths", "the paper's start", "stacked"],
 )
 def test_a_planted_path_is_found(tmp_path, search, keys, path, layers):
     plant(tmp_path, [Hop(*hop) for hop in path], layers)
     found = route(search, tmp_path, scaling="none", candidates=480, population=24, documents=16, **keys)
     assert [tuple(hop[:2]) for hop in found] == path
+
+
+@pytest.mark.usefixtures("each_device")
+def test_gradients_choose_each_depths_layer_before_evolution(tmp_path, search):
+    path = [("b", 0), ("a", 1), ("b", 2), ("a", 3)]
+    plant(tmp_path, [Hop(*hop) for hop in path])
+    assert [tuple(hop[:2]) for hop in route(search, tmp_path, scaling="none", warm_start=20, candidates=1)] == path
 
 
 @pytest.mark.parametrize("warm_start", [False, 80])

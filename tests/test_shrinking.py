@@ -10,15 +10,17 @@ from parts import engine_of, sources_of, write
 from test_fit import TASKS
 
 from evomerge.engine.requests import RepairRequest, SkipRequest
+from evomerge.errors import InputError
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Fit, Hop, LayerPath
+from evomerge.optimize.phases.repair import Repair
 from evomerge.optimize.spaces.orders import FixedLengthOrder
 
 
 @given(depths=st.lists(st.integers(4, 9), min_size=1, max_size=3), length=st.integers(2, 3), seed=st.integers(0, 99))
 def test_every_path_under_a_budget_has_its_length(depths, length, seed):
-    order = FixedLengthOrder(depths, len(depths) - 1, length)
-    for path in (order.path(3 * np.random.default_rng(seed).normal(size=len(order.start))), *order.cuts()):
+    order = FixedLengthOrder(depths, len(depths) - 1, [length])
+    for path in (order.path(3 * np.random.default_rng(seed).normal(size=len(order.start))), order.path(order.start)):
         assert len(set(path)) == length and order.path(order.encode(path)) == path
 
 
@@ -52,6 +54,7 @@ def test_a_quick_repair_is_the_regression_of_what_is_skipped(tmp_path, monkeypat
         ("llama", (0, 1, 1, 2, 3)),
         ("gpt2", (0, 2, 1, 3)),
         ("gemma2", (0, 1, 3)),
+        ("bloom", (0, 1, 3)),
     ],
 )
 @pytest.mark.usefixtures("each_device")
@@ -67,20 +70,99 @@ def test_a_repaired_path_is_closer_to_its_teacher_in_stock_transformers(tmp_path
             (hidden_states(model, r)[-1] - hidden_states(teacher, r)[-1]).square().sum() for r in TASKS[0].requests
         )
 
-    repaired = path.model_copy(update={"fit": Fit(teachers={}).with_factors(factors)})
+    repaired = path.model_copy(update={"fit": fit_of(factors)})
     assert error("repaired", repaired) < (1 if family == "gemma2" else 0.8) * error("cut", path)
+
+
+def test_a_repair_does_not_try_to_build_an_attention_sink(tmp_path):
+    model = tiny.make_model(layers=4)
+    # One neuron of layer 1 fires for one token alone, and writes a huge state.
+    sink, mlp = TASKS[0].requests[0].tokens[0], model.model.layers[1].mlp
+    model.model.embed_tokens.weight[sink, 0] = 15
+    mlp.gate_proj.weight[0], mlp.up_proj.weight[0] = (torch.eye(32)[0].clone() for _ in range(2))
+    mlp.gate_proj.weight[0] *= 3
+    mlp.down_proj.weight[:, 0] *= 30
+    sizes = hidden_states(model, TASKS[0].requests[0])[2].norm(dim=1)
+    assert sizes[0] > 50 * sizes.median()
+    tiny.save(model, tmp_path / "a")
+    sources, path = sources_of(tmp_path, "a"), LayerPath(name="cut", ends="a", path=[Hop("a", n) for n in (0, 2, 3)])
+    request, models = RepairRequest(TASKS, ridge=0.1, focus=1.0), [sources.models["a"]] * 2
+    factors, _ = engine_of(sources).fit(MergeGraph.of(sources, [path]).result, models, request)
+    repaired = tiny.load(write(sources, tmp_path / "out", path.model_copy(update={"fit": fit_of(factors)})))
+    assert hidden_states(repaired, TASKS[0].requests[0])[1][0].norm() < 4 * sizes.median()
+
+
+def fit_of(factors):
+    return Fit(teachers={}).with_factors(factors)
+
+
+def test_a_step_of_a_path_may_blend_in_the_next_layer(tmp_path):
+    layers = tiny.load(tiny.save(tiny.make_model(), tmp_path / "a")).model.layers
+    sources, hops = sources_of(tmp_path, "a"), [Hop("a", 0), Hop("a", 2)]
+    path = LayerPath(name="cut", ends="a", path=hops, blend_next={0: 0.25})
+    written = tiny.load(write(sources, tmp_path / "out", path)).model.layers
+    for ours, first, second in zip(*(each.parameters() for each in (written[0], *layers[:2])), strict=True):
+        torch.testing.assert_close(ours, 0.75 * first + 0.25 * second)
+    assert b"format: 2" in MergeGraph.of(sources, [path]).to_saved().files()["merge.yaml"]
+    with pytest.raises(InputError, match="follows layer 2"):
+        MergeGraph.of(sources, [LayerPath(name="cut", ends="a", path=hops, blend_next={1: 0.25})])
+
+
+def test_a_planted_blend_of_neighbours_is_found_without_a_repair(tmp_path, search, cli):
+    tiny.save(tiny.make_model(), tmp_path / "a")
+    path = LayerPath(name="cut", ends="a", path=[Hop("a", 0), Hop("a", 2)], blend_next={0: 0.3})
+    target = tiny.load(write(sources_of(tmp_path, "a"), tmp_path / "target", path))
+    tiny.write_task(tmp_path, "prose", "loglikelihood_rolling", tiny.rows_written_by(target, 200))
+    stage = {"name": "cut", "space": "data_flow", "max_layers": 2, "fit": False, "scaling": "none", "candidates": 300}
+    run = search(tiny.write_recipe(tmp_path, "a", ["prose"], stages=[stage | {"population": 20, "documents": 32}]))
+    assert run.merge["stages"][0]["blend_next"] == {"0": pytest.approx(0.3, abs=0.1)}
+    cli("apply", run.folder, "--out", tmp_path / "rebuilt")
+    assert (tmp_path / "rebuilt" / "model.safetensors").read_bytes() == run.weights
+
+
+def test_written_prompts_keep_the_tasks_frame_and_get_the_teachers_answers(planted, search, monkeypatch):
+    requests, repaired = [], Repair.repaired
+
+    def recording(self, state, path):
+        requests.extend(state.taught[0].synthetic)
+        return repaired(self, state, path)
+
+    monkeypatch.setattr(Repair, "repaired", recording)
+    stage = {"name": "cut", "space": "data_flow", "models": ["a"], "max_layers": 2, "candidates": 3}
+    search(tiny.write_recipe(planted, "a", ["choice"], stages=[stage]))
+    texts, teacher = [tiny.make_tokenizer().decode(each.tokens[:-1]) for each in requests], tiny.load(planted / "a")
+    assert len(set(texts)) == len(texts) > 200
+    assert all(text.startswith("Q:") and text.endswith("\nA:") for text in texts)
+    for each in requests[:10]:
+        assert teacher(torch.tensor([each.tokens[:-1]])).logits[0, -1].argmax() == each.tokens[-1]
+
+
+def plant_idle_layers(folder, family="llama"):
+    """Two near copies of a model in which layers 1 and 4 add next to nothing."""
+    model, outputs = tiny.make_model(family, layers=6), ("o_proj", "down_proj", "dense.", "4h_to_h")
+    for name, parameter in model.named_parameters():
+        if (".1." in name or ".4." in name) and any(part in name for part in outputs):
+            parameter *= 0.02
+    tiny.save(model, folder / "a"), tiny.save(tiny.perturbed(model, 0.001, 1), folder / "b")
+    tiny.write_task(folder, "prose", "loglikelihood_rolling", tiny.rows_written_by(model, 150))
+
+
+def test_the_front_runs_from_the_full_depth_to_the_budget(tmp_path, search, cli):
+    plant_idle_layers(tmp_path)
+    stage = {"name": "cut", "space": "data_flow", "max_layers": 3, "optimizer": "nsga2", "candidates": 60}
+    run = search(tiny.write_recipe(tmp_path, "ab", ["prose"], stages=[stage | {"documents": 16}]))
+    front = run.result["stages"][0]["pareto"]
+    assert [point["layers"] for point in front] == [6, 5, 4, 3] and run.result["stages"][0]["winner"]["layers"] == 3
+    assert front[2]["fitness"] > 0.98 > front[3]["fitness"]
+    for point in front:
+        cli("apply", run.folder / point["merge"], "--out", folder := tmp_path / str(point["layers"]))
+        assert tiny.load(folder).num_parameters() == point["parameters"] and point["tokens_per_second"] > 0
+    assert "fitness against depth" in (run.folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_the_idle_layers_are_cut_and_the_result_stands_beside_the_full_depth(tmp_path, search, cli, family):
-    model = tiny.make_model(family, layers=6)
-    for name, parameter in model.named_parameters():
-        if (".1." in name or ".4." in name) and any(
-            part in name for part in ("o_proj", "down_proj", "dense.", "4h_to_h")
-        ):
-            parameter *= 0.02
-    tiny.save(model, tmp_path / "a"), tiny.save(tiny.perturbed(model, 0.001, 1), tmp_path / "b")
-    tiny.write_task(tmp_path, "prose", "loglikelihood_rolling", tiny.rows_written_by(model, 150))
+    plant_idle_layers(tmp_path, family)
     stages = [
         {"name": "blend", "space": "parameters", "warm_start": False, "candidates": 3},
         {"name": "cut", "space": "data_flow", "models": ["blend"], "max_layers": 4, "candidates": 60, "warm_start": 2},

@@ -42,7 +42,23 @@ class ChoiceReference(NamedTuple):
         return float(right_total - every_total) / _MIN_TOKENS, grads / _MIN_TOKENS
 
 
-Reference = TextReference | ChoiceReference
+class ScoreReference(NamedTuple):
+    """Wraps a reference so that its gradient is that of `likelihood_score`, which gives up on hopeless documents."""
+
+    inner: "Reference"
+
+    @property
+    def requests(self) -> tuple[LoglikelihoodRequest, ...]:
+        """Returns the requests of the reference that is wrapped."""
+        return self.inner.requests
+
+    def measure(self, log_likelihoods: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the wrapped reference's value, and a gradient that is proportional to that of its score."""
+        value, grads = self.inner.measure(log_likelihoods)
+        return value, grads * likelihood_score(self.inner, log_likelihoods)
+
+
+Reference = TextReference | ChoiceReference | ScoreReference
 
 
 def likelihood_score(reference: Reference, log_likelihoods: np.ndarray) -> float:

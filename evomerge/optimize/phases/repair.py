@@ -25,12 +25,13 @@ log = logging.getLogger(__name__)
 _RIDGE_FACTOR = 3  # a repair aims at hidden states, which are noisier than a teacher's matrices
 _FOCUS = 2.0
 _LONGEST_SKIP = 12  # a longer one gets the quick repair of this many layers
+_TRIED_AGAIN = 6  # of the layers that were least missed before the last was dropped
 _DOCUMENTS_FOR_SKIPS = 128  # of each task
 _TOKENS = {"cpu": 1 << 15, "cuda": 1 << 16}  # of each task; a repair has many more unknowns than a blend's fit
 
 
 class ChooseCut(Phase):
-    """Finds the teachers of a repair, gives every skip a quick repair, and starts from the best regular cut.
+    """Finds the teachers of a repair, gives every skip a quick repair, and starts from a good cut.
 
     Evolution then ranks paths with their quick repairs, as a stand-in for how they do after a full one.
     """
@@ -51,11 +52,40 @@ class ChooseCut(Phase):
         if not space.lengths:
             return state
         self.callback.on_phase_begin(f"{self.stage.name}: choosing the first cut")
-        probe = [pool.take(slice(FIRST_SAMPLE[self.device])) for pool in state.ranking_pools(self.stage.rank_by)]
-        lengths = space.lengths[1:] if self.stage.start else space.lengths
-        starts = [state.start] if self.stage.start else []
-        starts += [_best(self, state, space.cuts(length), probe) for length in lengths]
+        starts = [space.genes_of_cut(state.best_input, layers) for layers in self._cuts(state)]
+        if self.stage.start:
+            starts[0] = state.start
         return replace(state, start=starts[0], other_starts=starts[1:])
+
+    def _cuts(self, state: StageState) -> list[list[int]]:
+        """Returns the best input's layers that are kept at each of the space's lengths.
+
+        The least missed layer is dropped, one at a time, as in SLEB (Song et al., 2024). One whole block may be better.
+        """
+        space, everything = state.space, list(range(len(state.graph.models[state.best_input].layers)))
+        assert isinstance(space, DataFlowSpace)
+        probe = [pool.take(slice(2 * FIRST_SAMPLE[self.device])) for pool in state.ranking_pools(self.stage.rank_by)]
+
+        def fitness(cuts: Sequence[Sequence[int]]) -> list[float]:
+            models = [state.graph.resolve(space.cut(state.best_input, layers)) for layers in cuts]
+            return [*map(state.objective.fitness, self.evaluator.evaluate(models, probe))]
+
+        kept, (current,) = {len(everything): everything}, fitness([everything])
+        losses: dict[int, float] = dict.fromkeys(everything[1:], 0.0)
+        for length in range(len(everything) - 1, space.lengths[0] - 1, -1):
+            tried = sorted(losses, key=losses.__getitem__)[: _TRIED_AGAIN if len(kept) > 1 else None]
+            cuts = [[layer for layer in kept[length + 1] if layer != dropped] for dropped in tried]
+            values = np.nan_to_num(fitness(cuts), neginf=-1e9)
+            losses |= zip(tried, current - values, strict=True)
+            kept[length], current = cuts[values.argmax()], values.max()
+            del losses[tried[values.argmax()]]
+
+        def best_of(length: int) -> list[int]:
+            gap = len(everything) - length
+            cuts = [kept[length], *(everything[:first] + everything[first + gap :] for first in range(1, length + 1))]
+            return cuts[int(np.argmax(fitness(cuts)))]
+
+        return [*map(best_of, space.lengths)]
 
     def _ask(self, state: StageState, pool: DocumentBatch) -> TaughtTask:
         """Returns the task with the input that it names, or else the best on it, as its teacher."""
@@ -94,7 +124,8 @@ class Repair(Distill):
         for length in [each for each in space.lengths if each < space.depth] or [0]:  # 0 stands for any
             self.callback.on_phase_begin(f"{self.stage.name}: repairing the best path")
             own = [genes for genes in points if length in (0, len(space.decode(genes).path))]
-            path = space.decode(_best(self, state, own, pools))
+            fitness = [*map(state.objective.fitness, self.evaluate(state, own, pools))]
+            path = space.decode(own[int(np.argmax(fitness))])
             entrant = f"the best path of {len(path.path)} layers, repaired", self.repaired(state, path)
             state = replace(state, entrants=(entrant, *state.entrants))
             # After a whole repair, gradient steps gain nothing that can be measured.
@@ -119,12 +150,6 @@ class Repair(Distill):
         request = RepairRequest(tasks, _RIDGE_FACTOR * default_ridge(model, tasks), _FOCUS)
         factors, _ = self.evaluator.fit(model, [each.model for each in state.taught], request)
         return path.model_copy(update={"fit": _described(state).with_factors(factors)}) if factors.tensors else path
-
-
-def _best(
-    phase: Phase, state: StageState, points: Sequence[np.ndarray], batches: Sequence[DocumentBatch]
-) -> np.ndarray:
-    return points[int(np.argmax([*map(state.objective.fitness, phase.evaluate(state, points, batches))]))]
 
 
 def _described(state: StageState) -> Fit:

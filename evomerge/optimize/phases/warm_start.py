@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from evomerge.fitness.references import Reference
+from evomerge.fitness.references import Reference, ScoreReference
 from evomerge.fitness.results import DocumentBatch
 from evomerge.fitness.task import Task
 from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
@@ -27,7 +27,7 @@ _MAX_TOKENS = 4096
 _FLOOR_CHECK_EVERY, _FLOOR_DOCUMENTS = 10, 128
 _FLOOR_MARGIN = 0.05  # scores on the documents being learnt from run high
 _FLOOR_FACTOR = 1.4
-_MORE_STEPS_FOR_LAYERS = 3  # than for scales
+_MORE_STEPS_FOR_LAYERS = 2  # than for scales
 
 
 def can_take_gradient_steps(stage: Stage, state: StageState) -> bool:
@@ -88,9 +88,9 @@ class WarmStart(Phase):
             began = budget.elapsed
             if floor_weights and step % _FLOOR_CHECK_EVERY == _FLOOR_CHECK_EVERY - 1:
                 floor_weights = self._adjusted(floor_weights, state, genes)
-            if batch := _next_batch(
-                sampler, {task: task_weights[task] + floor_weights.get(task, 0) for task in task_weights}
-            ):
+            weights = {task: task_weights[task] + floor_weights.get(task, 0) for task in task_weights}
+            # No path answers every document, and the log-likelihood would spend its few genes on the hopeless ones.
+            if batch := _next_batch(sampler, weights, by_score=self.stage.space == "data_flow"):
                 gradient = self.evaluator.gradient(state.model(genes), batch, steps)
                 if np.isfinite(grads := space.gene_gradient(genes, gradient)).all():
                     offsets.grad = torch.from_numpy(grads)
@@ -185,7 +185,9 @@ class LearnScales(WarmStart):
         return replace(state, finds=((f"{origin}, with scales learnt", learnt), *state.finds))
 
 
-def _next_batch(sampler: EpochSampler, task_weights: Mapping[Task, float]) -> list[tuple[Reference, float]]:
+def _next_batch(
+    sampler: EpochSampler, task_weights: Mapping[Task, float], by_score: bool
+) -> list[tuple[Reference, float]]:
     """Returns references with their shares of the objective: as many as fit, and at least one for each task."""
     batch = []
     for drawn in sampler.next_batches(max(2, _DOCUMENTS_PER_STEP // len(task_weights))):
@@ -194,7 +196,9 @@ def _next_batch(sampler: EpochSampler, task_weights: Mapping[Task, float]) -> li
             tokens += len(reference.requests[0].tokens) + sum(request.scored for request in reference.requests[1:])
             if references and tokens > _MAX_TOKENS / len(task_weights):
                 break
-            references.append(reference)
+            references.append(
+                ScoreReference(reference) if by_score and not drawn.task.is_likelihood_metric else reference
+            )
         batch += [
             (each, task_weights[drawn.task] / sum(task_weights.values()) / len(references)) for each in references
         ]

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -32,7 +33,7 @@ from evomerge.optimize.stage import Stage
 log = logging.getLogger(__name__)
 
 _DEPTHS_ON_A_FRONT = 5  # each but the full depth costs a repair
-_CONFIDENCE = 2.5  # in σ: once gradients have chosen the layers, a candidate changes about one in fifteen
+_SWAPS = 2  # of a candidate, on average, once gradients have chosen the layers
 _BLEND_MARGIN, _BLEND_STEP, _MAX_BLEND = 1.5, 0.15, 0.5
 
 
@@ -71,7 +72,7 @@ class DataFlowSpace(StageSpace):
         if isinstance(order, AlignedOrder):
             self._ends, matrix = best, matrix_by_depth(order.depth_of)
         else:
-            self._ends, matrix = inputs[0], full_matrix(sum(depths))
+            self._ends, matrix = inputs[0], full_matrix(sum(depths), depths[0])
         others = {"neural": network(sum(depths), self._order.longest), "none": unscaled()}
         # A repair sets what each layer adds more freely than a scale can.
         self.is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
@@ -101,9 +102,7 @@ class DataFlowSpace(StageSpace):
         return [*scores, -layers]
 
     def decode(self, genes: np.ndarray) -> LayerPath:
-        path = self._path(genes)
-        scales = self._scales(torch.from_numpy(genes[self._split :]), path).tolist()
-        hops = tuple(Hop(*self._layers[layer], round(scale, 6)) for layer, scale in zip(path, scales, strict=True))
+        hops = self._hops(genes, self._path(genes))
         blends = {
             slot: weight
             for slot, (hop, skipped) in enumerate(self._with_skipped(hops))
@@ -114,15 +113,21 @@ class DataFlowSpace(StageSpace):
             name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops), blend_next=blends or None
         )
 
-    def cuts(self, length: int) -> list[np.ndarray]:
-        """Returns the genes of each path that has one of the `lengths` by leaving out a regular run of layers."""
-        assert isinstance(self._order, FixedLengthOrder)
-        return [self._with_order(self._order.encode(path)) for path in self._order.cuts(length)]
+    def cut(self, model: str, layers: Sequence[int]) -> LayerPath:
+        """Returns the path through only these layers of one input, with its quick repairs, whatever its length."""
+        places = [self._layers.index((model, layer)) for layer in layers]
+        hops = self._hops(self.start, places)
+        return LayerPath(name=self._stage.name, ends=self._ends, path=hops, fit=self._quick_repair(hops))
+
+    def genes_of_cut(self, model: str, layers: Sequence[int]) -> np.ndarray:
+        """Returns the genes of such a path, which must have one of the `lengths`."""
+        return self._with_order(self._order.encode([self._layers.index((model, layer)) for layer in layers]))
 
     def choosing(self, inputs: Sequence[str]) -> np.ndarray:
         """Returns the genes that take each depth's layer from these inputs, and that evolution stays close to."""
         path = [self._layers.index((name, layer)) for layer, name in enumerate(inputs)]
-        return self._with_order(_CONFIDENCE * self._order.encode(path))
+        chance = min(0.24, _SWAPS / (len(self._layers) - len(path)))  # that one rival layer wins
+        return self._with_order(NormalDist(0, math.sqrt(2)).inv_cdf(1 - chance) * self._order.encode(path))
 
     @property
     def has_quick_repairs(self) -> bool:
@@ -190,6 +195,10 @@ class DataFlowSpace(StageSpace):
         log_stream = (self._scaling.log_stream(genes, layers) + self._inherited[layers])[1:]
         log_stream = log_stream.clamp(*(math.log(limit) for limit in STREAM_RANGE))
         return torch.nn.functional.pad(log_stream, (2, 0)).diff().exp()
+
+    def _hops(self, genes: np.ndarray, path: list[int]) -> tuple[Hop, ...]:
+        scales = self._scales(torch.from_numpy(genes[self._split :]), path).tolist()
+        return tuple(Hop(*self._layers[layer], round(scale, 6)) for layer, scale in zip(path, scales, strict=True))
 
     def _path(self, genes: np.ndarray) -> list[int]:
         return self._order.path(genes[: len(self._order.start)])

@@ -9,8 +9,8 @@ from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Blend
 from evomerge.optimize.spaces.base import Space, Subspace
 
-_LEARNING_RATE = 0.15
-_HARDENING = 4.0  # over all steps, the differences among a depth's weights grow by e to this power
+_LEARNING_RATE = 0.1
+_HARDENING = 3.0  # over all steps, the differences among a depth's weights grow by e to this power
 
 
 class LayerMixtureSpace(Space):

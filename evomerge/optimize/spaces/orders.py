@@ -134,19 +134,8 @@ class FixedLengthOrder(AlignedOrder):
 
     def __init__(self, depths: Sequence[int], best: int, lengths: Sequence[int]) -> None:
         super().__init__(depths, best, max(lengths))
-        self._best, self._lengths = best, list(lengths)
-        self.start = self.encode(self.cuts(lengths[0])[-1])
-
-    def cuts(self, length: int) -> list[list[int]]:
-        """Returns the best input's paths without a run of layers: every third, every second, or a whole block."""
-        layers = self._layer_at[self._best][self._layer_at[self._best] >= 0].tolist()
-        runs = (
-            range(first, len(layers), step)[: len(layers) - length]
-            for step in (3, 2, 1)
-            for first in range(1, len(layers))
-        )
-        paths = dict.fromkeys(tuple(each for place, each in enumerate(layers) if place not in run) for run in runs)
-        return [list(path) for path in paths if len(path) == length]
+        self._lengths, first = list(lengths), sum(depths[:best])
+        self.start = self.encode(list(range(first, first + lengths[0])))
 
     def path(self, genes: np.ndarray) -> list[int]:
         *preferences, keenness = genes[:-1].reshape(-1, self._layer_at.shape[1])

@@ -22,13 +22,14 @@ def unscaled() -> Scaling:
     return Scaling(0, 0.0, 0.0, lambda genes, path: torch.zeros(len(path), dtype=genes.dtype))
 
 
-def full_matrix(layers: int) -> Scaling:
+def full_matrix(layers: int, depth: int) -> Scaling:
     """Returns the paper's scaling, in which the hop from layer i to layer j has scale 1 + W[i][j]."""
 
     def log_stream(genes: Tensor, path: Tensor) -> Tensor:
         return _running((1 + genes.view(layers, layers)[path[:-1], path[1:]]).clamp_min(0.01).log())
 
-    return Scaling(layers * layers, 0.03, 0.01, log_stream)
+    # A step of every hop adds up along the path.
+    return Scaling(layers * layers, 0.03, 0.1 / depth, log_stream)
 
 
 def matrix_by_depth(depth_of: np.ndarray) -> Scaling:
