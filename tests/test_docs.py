@@ -8,6 +8,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import tiny
+import torch
 import yaml
 from peft import LoraConfig, get_peft_model
 
@@ -69,6 +70,15 @@ def test_the_readmes_commands_and_then_those_for_its_result(planted, cli, monkey
     assert json.loads((planted / "runs" / "recipe" / "result.json").read_text())["verdict"]
     cli(*commands("docs/results.md")[0])
     tiny.load(planted / "merged")
+
+
+def test_the_readmes_shrinking_recipe_gives_a_model_that_generates(planted, search):
+    (keys,) = (yaml.safe_load(block) for block in blocks("README.md", "yaml") if "max_layers" in block)
+    keys["stages"][0] |= BRIEF[0]
+    keys["stages"][1] |= {"max_layers": 2, "candidates": 3}
+    model = tiny.load(search(tiny.write_recipe(planted, "ab", ["prose"], **keys)).folder / "model")
+    assert model.config.num_hidden_layers == 2
+    assert model.generate(torch.tensor([[2, 3]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
 
 
 def test_the_python_examples(planted, monkeypatch, capsys):

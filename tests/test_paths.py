@@ -1,6 +1,7 @@
 """Data-flow space: paths, scales, and their folding into a stock checkpoint."""
 
 import copy
+from itertools import combinations_with_replacement
 
 import numpy as np
 import pytest
@@ -145,11 +146,28 @@ def test_a_planted_path_is_found(tmp_path, search, keys, path, layers):
     assert [tuple(hop[:2]) for hop in found] == path
 
 
+@given(depth=st.integers(2, 6), inputs=st.integers(2, 3), repeats=st.integers(1, 2), seed=st.integers(0, 99))
+def test_the_stacked_choice_is_the_best_that_its_runs_allow(depth, inputs, repeats, seed):
+    order, weights = (
+        StackedRunsOrder([depth] * inputs, repeats, None),
+        np.random.default_rng(seed).random((depth, inputs)),
+    )
+    allowed = (
+        [0, *np.array(runs, int) % inputs, 0]
+        for runs in combinations_with_replacement(range(inputs * repeats), depth - 2)
+    )
+    best = max(allowed, key=lambda chosen: weights[range(depth), chosen].sum())
+    assert order.choose(weights).tolist() == best
+    assert order.path(order.around(np.array(best))) == [depth * each + layer for layer, each in enumerate(best)]
+
+
+@pytest.mark.parametrize(("order", "first"), [("aligned", "b"), ("stacked", "a")])
 @pytest.mark.usefixtures("each_device")
-def test_gradients_choose_each_depths_layer_before_evolution(tmp_path, search):
-    path = [("b", 0), ("a", 1), ("b", 2), ("a", 3)]
+def test_gradients_choose_each_depths_layer_before_evolution(tmp_path, search, order, first):
+    path = [(first, 0), ("a", 1), ("b", 2), ("a", 3)]
     plant(tmp_path, [Hop(*hop) for hop in path])
-    assert [tuple(hop[:2]) for hop in route(search, tmp_path, scaling="none", warm_start=20, candidates=1)] == path
+    found = route(search, tmp_path, order=order, scaling="none", warm_start=20, candidates=1)
+    assert [tuple(hop[:2]) for hop in found] == path
 
 
 @pytest.mark.parametrize("warm_start", [False, 80])

@@ -14,7 +14,6 @@ from evomerge.optimize.phases.base import Phase, Work, expects_a_fit
 from evomerge.optimize.sampling import FIRST_SAMPLE, EpochSampler
 from evomerge.optimize.spaces import SPACES
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
-from evomerge.optimize.spaces.layer_mixture import LayerMixtureSpace
 from evomerge.optimize.stage import Stage
 from evomerge.optimize.state import StageState
 
@@ -144,21 +143,21 @@ class ChooseLayers(WarmStart):
 
     def __call__(self, state: StageState) -> StageState:
         mixed = self._mixed(state)
-        assert isinstance(state.space, DataFlowSpace) and isinstance(mixed.space, LayerMixtureSpace)
+        assert isinstance(state.space, DataFlowSpace)
         weights = self._ascend(mixed, mixed.space.start, self._count_steps(state.labelled))
-        genes = self._if_no_worse(state, state.start, state.space.choosing(mixed.space.choices(weights)))
+        genes = self._if_no_worse(state, state.start, state.space.genes_of_mixture(weights))
         return state if genes is None else replace(state, start=genes)
 
     @property
     def _is_wanted(self) -> bool:
-        return bool(self.stage.warm_start) and self.stage.order == "aligned" and self.stage.start is None
+        return bool(self.stage.warm_start) and not self.stage.paper_start and self.stage.start is None
 
     def _count_steps(self, pools: Sequence[DocumentBatch]) -> int:
         return super()._count_steps(pools) * (_MORE_STEPS_FOR_LAYERS if self.stage.warm_start is True else 1)
 
     def _mixed(self, state: StageState) -> StageState:
-        steps, inputs = self._count_steps(state.labelled), [*state.inputs]
-        return replace(state, space=LayerMixtureSpace(self.stage.name, state.graph, inputs, state.best_input, steps))
+        assert isinstance(state.space, DataFlowSpace)
+        return replace(state, space=state.space.as_mixture(state.graph, self._count_steps(state.labelled)))
 
 
 class FirstScales(WarmStart):

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -26,6 +25,7 @@ from evomerge.merge.saved import Fit, Hop, LayerPath, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
 from evomerge.optimize.optimizers import OPTIMIZERS
 from evomerge.optimize.spaces.base import StageSpace, Subspace
+from evomerge.optimize.spaces.layer_mixture import LayerMixtureSpace
 from evomerge.optimize.spaces.orders import AlignedOrder, FixedLengthOrder, LayerOrder, StackedOrder, StackedRunsOrder
 from evomerge.optimize.spaces.scalings import full_matrix, matrix_by_depth, network, unscaled
 from evomerge.optimize.stage import Stage
@@ -33,7 +33,6 @@ from evomerge.optimize.stage import Stage
 log = logging.getLogger(__name__)
 
 _DEPTHS_ON_A_FRONT = 5  # each but the full depth costs a repair
-_SWAPS = 2  # of a candidate, on average, once gradients have chosen the layers
 _BLEND_MARGIN, _BLEND_STEP, _MAX_BLEND = 1.5, 0.15, 0.5
 
 
@@ -123,11 +122,15 @@ class DataFlowSpace(StageSpace):
         """Returns the genes of such a path, which must have one of the `lengths`."""
         return self._with_order(self._order.encode([self._layers.index((model, layer)) for layer in layers]))
 
-    def choosing(self, inputs: Sequence[str]) -> np.ndarray:
-        """Returns the genes that take each depth's layer from these inputs, and that evolution stays close to."""
-        path = [self._layers.index((name, layer)) for layer, name in enumerate(inputs)]
-        chance = min(0.24, _SWAPS / (len(self._layers) - len(path)))  # that one rival layer wins
-        return self._with_order(NormalDist(0, math.sqrt(2)).inv_cdf(1 - chance) * self._order.encode(path))
+    def as_mixture(self, graph: MergeGraph, steps: int) -> LayerMixtureSpace:
+        """Returns the space in which this many gradient steps can choose each depth's layer."""
+        assert isinstance(self._order, AlignedOrder | StackedRunsOrder)
+        return LayerMixtureSpace(self._stage.name, graph, self.models, self._ends, steps, self._order.choose)
+
+    def genes_of_mixture(self, weights: np.ndarray) -> np.ndarray:
+        """Returns the genes of the path that is nearest to those of `as_mixture`."""
+        assert isinstance(self._order, AlignedOrder | StackedRunsOrder)
+        return self._with_order(self._order.around(self._order.choose(weights.reshape(self.depth, -1))))
 
     @property
     def has_quick_repairs(self) -> bool:

@@ -1,6 +1,6 @@
 """A differentiable stand-in for choosing each depth's layer: a mixture that hardens, as in DARTS (Liu et al., 2019)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,16 +18,16 @@ class LayerMixtureSpace(Space):
 
     has_discrete_genes = False
 
-    def __init__(self, name: str, graph: MergeGraph, inputs: Sequence[str], ends: str, steps: int) -> None:
-        """Takes the embeddings and the head from `ends`. Its weights are nearly 0 or 1 after `steps` steps."""
+    def __init__(
+        self, name: str, graph: MergeGraph, inputs: Sequence[str], ends: str, steps: int,
+        choose: Callable[[np.ndarray], np.ndarray],
+    ) -> None:  # fmt: skip
+        """Takes the embeddings and head from `ends`. In `steps` steps, it hardens to the inputs that `choose` gives."""
+        self._choose = choose
         self._name, self.models, self._ends, self._growth = name, inputs, ends, np.exp(_HARDENING / steps)
         self._keys = [key for key, _ in graph.models[ends].items()]
         self.start = np.full(len(graph.models[ends].layers) * len(inputs), 1 / len(inputs))
         self.learning_rates = np.full(len(self.start), _LEARNING_RATE)
-
-    def choices(self, genes: np.ndarray) -> list[str]:
-        """Returns the input with the largest weight at each depth."""
-        return [self.models[index] for index in self._by_depth(genes).argmax(1)]
 
     def decode(self, genes: np.ndarray) -> Blend:
         def weights(name: str, own: list[float]) -> dict[str, float]:
@@ -46,7 +46,10 @@ class LayerMixtureSpace(Space):
 
     def clip(self, genes: np.ndarray) -> np.ndarray:
         """Widens each depth's differences, which wins as the learning rate falls, and projects onto the simplex."""
-        widened = self._by_depth(genes) * self._growth
+        weights, one_hot = self._by_depth(genes), np.eye(len(self.models))
+        # Where an order cannot take the largest weight's input, the one that it can take gains instead.
+        pull = 2 * (one_hot[self._choose(weights)] - one_hot[weights.argmax(1)])
+        widened = weights + (self._growth - 1) * (weights + pull)
         shifts = (-np.sort(-widened).cumsum(1) - 1) / np.arange(1, len(self.models) + 1)
         return np.maximum(widened - shifts.max(1, keepdims=True), 0).ravel()
 

@@ -1,5 +1,6 @@
 """How genes choose a path. Layers are numbered through all inputs, model after model."""
 
+import math
 from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Protocol
@@ -56,15 +57,15 @@ class StackedRunsOrder(StackedOrder):
     Handing one layer to another model moves all later ones to later slots, which single slots never do together.
     """
 
-    _STEP = 1 / 12  # of the depth, for each σ
-
     def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None) -> None:
         super().__init__(depths, repeats, max_layers)
         self._depth_of = np.concatenate([(np.arange(depth) + 0.5) / depth for depth in [*depths] * repeats])
         self._run_of = np.repeat(np.arange(len(depths) * repeats), [*depths] * repeats)
         # At first, each repetition of the first model has an equal share of its layers.
         self._switches = (np.arange(len(depths) * repeats - 1) // len(depths) + 1) / repeats
-        self._margin = NormalDist().inv_cdf(1 - 1 / (4 * len(self._free)))  # one path in four changes a single slot
+        self._step, self._input_of_run = max(1 / 24, 0.5 / depths[0]), np.tile(np.arange(len(depths)), repeats)
+        # One path in 16 changes a single slot. That mostly does harm, and hides what the other genes do.
+        self._margin = NormalDist().inv_cdf(1 - 1 / (16 * len(self._free)))
         self.start = np.zeros(len(self._free) + len(self._switches))
 
     def path(self, genes: np.ndarray) -> list[int]:
@@ -78,8 +79,26 @@ class StackedRunsOrder(StackedOrder):
         slots = self._margin * np.sign(self._slot_genes(path)) - self._offsets(switches)
         return _checked(self, np.concatenate([slots, switches]), path)
 
+    def choose(self, weights: np.ndarray) -> np.ndarray:
+        """Returns the input of each depth, in the sequence of runs that has most of these [depth, input] weights."""
+        totals = [np.zeros(len(self._input_of_run))]
+        for row in weights[1:-1]:
+            totals.append(np.maximum.accumulate(totals[-1]) + row[self._input_of_run])
+        runs = [len(self._input_of_run) - 1]
+        for total in reversed(totals[1:]):
+            runs.append(int(total[: runs[-1] + 1].argmax()))
+        return np.pad(self._input_of_run[runs[:0:-1]], 1)[: len(weights)]
+
+    def around(self, inputs: np.ndarray) -> np.ndarray:
+        """Returns the genes that take each depth's layer from these inputs, which `choose` gave."""
+        runs, count = [0], self._input_of_run.max() + 1
+        for each in inputs[1:-1]:
+            runs.append(runs[-1] + (each - runs[-1]) % count)
+        switches = np.searchsorted(runs, np.arange(len(self._switches)), side="right") / len(inputs)
+        return np.concatenate([np.zeros(len(self._free)), (switches - self._switches) / self._step])
+
     def _offsets(self, switches: np.ndarray) -> np.ndarray:
-        runs = np.searchsorted(np.sort(self._switches + self._STEP * switches), self._depth_of)
+        runs = np.searchsorted(np.sort(self._switches + self._step * switches), self._depth_of)
         is_on = (runs == self._run_of) & (self._depth_of > self._depth_of[0])
         return np.where(is_on & (self._depth_of < self._depth_of[self._last]), self._margin, -self._margin)
 
@@ -90,7 +109,7 @@ class AlignedOrder:
     Swapping a layer is then one change, where on/off genes need two.
     """
 
-    _HEAD_START = 1.0
+    _HEAD_START, _SWAPS = 1.0, 2
 
     def __init__(self, depths: Sequence[int], best: int, max_layers: int | None) -> None:
         deepest = max(depths)
@@ -116,6 +135,16 @@ class AlignedOrder:
 
     def encode(self, path: list[int]) -> np.ndarray:
         return _checked(self, self._genes(path, lambda visits: (visits - 1) * 1.5 * self._rare), path)
+
+    def choose(self, weights: np.ndarray) -> np.ndarray:
+        """Returns the input that has most of these [depth, input] weights at each depth."""
+        return weights.argmax(1)
+
+    def around(self, inputs: np.ndarray) -> np.ndarray:
+        """Returns genes that take each depth's layer from these inputs, with candidates that swap only a few."""
+        chance = min(0.24, self._SWAPS / (self._layer_at.size - len(inputs)))  # that one rival layer wins
+        path = self._layer_at[inputs, np.arange(len(inputs))].tolist()
+        return NormalDist(0, math.sqrt(2)).inv_cdf(1 - chance) * self.encode(path)
 
     def _genes(self, path: list[int], keenness: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         genes = np.zeros((len(self._layer_at) + 1, self._layer_at.shape[1]))
