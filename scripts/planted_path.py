@@ -33,7 +33,11 @@ PATH = [Hop(*layer, SCALES.get(step, 1.0)) for step, layer in enumerate(LAYERS)]
 def plant(folder: Path) -> None:
     """Writes two unrelated models, and a task of texts that the planted path samples."""
     for seed, name in enumerate("ab"):
-        tiny.save(tiny.make_model(layers=DEPTH, seed=seed), folder / name)
+        model = tiny.make_model(layers=DEPTH, seed=seed)
+        # As in a trained model, one layer changes the hidden state a little, and the predictions are confident.
+        model.model.embed_tokens.weight *= 15
+        model.lm_head.weight *= 5
+        tiny.save(model, folder / name)
     stage = LayerPath(name="target", ends="a", path=tuple(PATH))
     target = tiny.load(write(sources_of(folder, "a", "b"), folder / "target", stage))
     tiny.write_task(folder, "prose", "loglikelihood_rolling", tiny.rows_written_by(target, 3000))
@@ -53,13 +57,15 @@ def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., A
 def main() -> None:
     """Prints what was found beside what was planted, and fails unless the path and the scales agree."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--generations", type=int, default=100)
+    parser.add_argument("--generations", type=int, default=50)
     parser.add_argument("--documents", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=400, help="of gradient on the scales; with 0, CMA-ES sets them")
     options, seconds = parser.parse_args(), list[float]()
     Cma.ask, Cma.tell = timed(Cma.ask, seconds), timed(Cma.tell, seconds)
     candidates = POPULATION * options.generations
     stage = {"name": "route", "space": "data_flow", "order": "stacked", "paper_start": True, "pace": 1}
     stage |= {"population": POPULATION, "candidates": candidates, "documents": options.documents}
+    stage |= {"warm_start": options.steps or False}
     with tempfile.TemporaryDirectory() as name:
         plant(folder := Path(name))
         recipe = tiny.write_recipe(folder, "ab", ["prose"], holdout=0.1, stages=[stage])
