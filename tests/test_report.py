@@ -10,7 +10,6 @@ import pytest
 import tiny
 import yaml
 from huggingface_hub import ModelCard
-from playwright.sync_api import sync_playwright
 
 import evomerge
 
@@ -27,6 +26,8 @@ def browse():
     program = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("it needs Chromium")
+    from playwright.sync_api import sync_playwright  # a machine that runs only the GPU tests may lack it
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=OFFLINE)
 

@@ -107,7 +107,7 @@ class Payload:
         return self.path.touch, ()
 
 
-@pytest.mark.parametrize("form", ["single", "shards", "before torch 1.6"])
+@pytest.mark.parametrize("form", ["single", "shards"])
 def test_pickled_weights(tmp_path, form):
     model = tiny.make_model(tie_word_embeddings=True)
     folder, tensors = tiny.save(model, tmp_path / "a"), dict(model.state_dict())
@@ -117,7 +117,7 @@ def test_pickled_weights(tmp_path, form):
     }
     for file in set(files.values()):
         own = {name: tensor for name, tensor in tensors.items() if files[name] == file}
-        torch.save(own, folder / file, _use_new_zipfile_serialization=form != "before torch 1.6")
+        torch.save(own, folder / file)
     if form == "shards":
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     assert_same_weights(tiny.load(write(sources_of(tmp_path, "a"), tmp_path / "out")), model)
@@ -128,6 +128,9 @@ def test_a_pickle_runs_no_code_and_a_cut_off_one_is_named(tmp_path):
     (tmp_path / "a" / "model.safetensors").unlink()
     torch.save({"weight": Payload(tmp_path / "ran")}, file)
     with pytest.raises(InputError, match="could run code"):
+        sources_of(tmp_path, "a")
+    torch.save({"weight": Payload(tmp_path / "ran")}, file, _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"before 1\.6"):
         sources_of(tmp_path, "a")
     assert not (tmp_path / "ran").exists()
     torch.save(tiny.make_model().state_dict(), file)

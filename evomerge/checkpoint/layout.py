@@ -3,14 +3,12 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from evomerge.checkpoint.architecture import hf_config, is_causal_lm
 from evomerge.checkpoint.tensors import StoredTensor, TensorKey, TensorNames
-
-T = TypeVar("T")
 
 
 def weightless_model(config: dict[str, Any]) -> Any:
@@ -18,7 +16,7 @@ def weightless_model(config: dict[str, Any]) -> Any:
     return _weightless_model(json.dumps(config))[0]
 
 
-def in_memory_layout(
+def in_memory_layout[T](
     config: dict[str, Any], naming: TensorNames, tensors: Mapping[TensorKey, T]
 ) -> dict[TensorKey, T | StoredTensor]:
     """Returns the tensors with the layers' renamed and converted as `from_pretrained` would. Nothing is read yet."""

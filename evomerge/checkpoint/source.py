@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,6 @@ from evomerge.checkpoint.remapped_rows import RemappedRows
 from evomerge.checkpoint.tensors import TOWERS, StoredTensor, TensorKey, TensorNames, is_head
 
 SourceTensor = StoredTensor | LoraTensor | RemappedRows
-T = TypeVar("T")
 
 
 class VLMParts(NamedTuple):
@@ -84,7 +83,7 @@ class Source(NamedTuple):
         """Loads this source's transformers tokenizer."""
         return self.aux_files.tokenizer(self.config)
 
-    def whole(self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | SourceTensor]]:
+    def whole[T](self, lazy_tensors: Mapping[TensorKey, T]) -> tuple[dict[str, Any], dict[str, T | SourceTensor]]:
         """Returns the config and named tensors of a checkpoint like this one, with these language-model tensors."""
         naming, depth = (self.vlm or self).naming, stated_depth(self.config)
         named = {naming.name(key, depth): lazy for key, lazy in lazy_tensors.items()}

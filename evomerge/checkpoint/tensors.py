@@ -3,10 +3,8 @@
 import json
 import pickle
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,18 +140,13 @@ def check_floating_point(tensors: Iterable[StoredTensor]) -> None:
 
 def _unpickle(file: str) -> dict[str, torch.Tensor]:
     """Loads a `.bin` file with `weights_only`, which allows only tensors and plain containers, so no code runs."""
+    with open(file, "rb") as opened:
+        if opened.read(1) == pickle.PROTO:  # where later files begin as a zip archive
+            raise InputError("it is in the format of torch before 1.6, which cannot be loaded safely")
     try:
-        if zipfile.is_zipfile(file):
-            return _only_tensors(torch.load(file, "cpu", weights_only=True, mmap=True))
-        return _unpickle_whole(file, Path(file).stat().st_mtime_ns)
+        return _only_tensors(torch.load(file, "cpu", weights_only=True, mmap=True))
     except pickle.UnpicklingError as error:
         raise InputError("it holds more than tensors, and loading it could run code") from error
-
-
-@lru_cache(maxsize=8)
-def _unpickle_whole(file: str, _version: int) -> dict[str, torch.Tensor]:
-    """Loads and caches a file in the format of torch before 1.6, which cannot be memory-mapped."""
-    return _only_tensors(torch.load(file, "cpu", weights_only=True))
 
 
 def _only_tensors(loaded: Any) -> dict[str, torch.Tensor]:

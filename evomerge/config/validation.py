@@ -6,7 +6,7 @@ A faulty value is corrected or left out and the rest is validated again, so that
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,11 +14,10 @@ from evomerge.config.settings import MAX_ERRORS, InvalidSettings
 from evomerge.config.yaml_file import YamlFile
 from evomerge.errors import InputError, KeyPath, ValidationIssue, nearest
 
-S = TypeVar("S", bound=BaseModel)
 _MAX_ROUNDS = 12
 
 
-class Validation(Generic[S]):
+class Validation[S: BaseModel]:
     """Holds the result of validating a file: its faults, and the settings that could be salvaged from it."""
 
     def __init__(self, kind: type[S], file: YamlFile) -> None:

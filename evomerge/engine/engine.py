@@ -4,11 +4,11 @@ import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
-from evomerge.engine.fit.distillation import distill
+from evomerge.engine.fit.distillation import Distiller, distill
 from evomerge.engine.fit.least_squares import fit_least_squares
 from evomerge.engine.fit.repair import fit_skips, repair
 from evomerge.engine.fit.runner import LayerRunner
@@ -23,6 +23,7 @@ from evomerge.engine.requests import (
     GradientRequest,
     LeastSquaresRequest,
     ModelOutput,
+    RepairRequest,
     Shards,
     SkipRequest,
 )
@@ -35,7 +36,6 @@ from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _MEMORY_RETRIES = 8
 _PARAMETERS_WORTH_COMPILING = 10**9
 
@@ -85,6 +85,7 @@ class Engine:
 
     def __init__(self, sources: Sources, tokenizer: Any, plan: MemoryPlan, compiled: bool = False) -> None:
         self._sources, self._retries, self._has_run_out = sources, 0, False
+        self._distiller: Distiller | None = None
         self.weight_cache = WeightCache(plan, sources.dtype)
         self.prefer(sources.models.values())
         native = start_native_backend(sources, tokenizer, self.weight_cache, compiled)
@@ -103,7 +104,7 @@ class Engine:
 
     def run(self, models: Sequence[LazyModel], shards: Shards) -> Iterator[ModelOutput]:
         """Yields each model's output in turn. While the caller works on one, the device is busy with the next."""
-        done, failed_at = 0, None
+        done, failed_at, self._distiller = 0, None, None
         while done < len(models):
             backend = next(each for each in self.backends if each.supports(models[done:], shards))
             self._release(but=backend)
@@ -121,23 +122,44 @@ class Engine:
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         """Returns the objective's value and gradient, computed by the first backend that supports gradients."""
+        self._distiller = None
         return self._with_gradients(lambda backend: backend.gradient(model, request, saves_memory=self._has_run_out))
 
     @torch.no_grad()
     def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
         """Returns corrections that bring the model closer to the teacher of each of the request's tasks."""
+        self._distiller = None
         try:
+            if isinstance(request, DistillationRequest):
+                return distill(self._call_each, model, teachers, request, self.plan.device.type)
             return self._with_gradients(lambda backend: self._fit(backend, model, teachers, request))
         finally:
+            self._distiller = None
             self.weight_cache.lend(0)
 
-    def _fit(self, backend: Backend, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+    @torch.no_grad()
+    def call_distiller(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of this engine's `Distiller`, which lasts until the engine does other work."""
+
+        def call(backend: Backend) -> Any:
+            self._distiller = self._distiller or Distiller(self._runners(backend, is_reused=True), self.weight_cache)
+            return getattr(self._distiller, method)(*arguments)
+
+        return self._with_gradients(call)
+
+    def _call_each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        return (self.call_distiller(method, *arguments) for arguments in calls)
+
+    def _runners(self, backend: Backend, is_reused: bool) -> Callable[[LazyModel], LayerRunner]:
         if not backend.holds_the_model:
             backend.release()
-        cache, is_distilling = self.weight_cache, isinstance(request, DistillationRequest)
-        runner_of = partial(backend.layer_runner, is_reused=is_distilling, saves_memory=self._has_run_out)
-        if isinstance(request, DistillationRequest):
-            return distill(runner_of, model, teachers, request, cache)
+        return partial(backend.layer_runner, is_reused=is_reused, saves_memory=self._has_run_out)
+
+    def _fit(
+        self, backend: Backend, model: LazyModel, teachers: Sequence[LazyModel],
+        request: LeastSquaresRequest | RepairRequest | SkipRequest,
+    ) -> FitResult:  # fmt: skip
+        cache, runner_of = self.weight_cache, self._runners(backend, is_reused=False)
 
         def make_room(statistics: int, states: int) -> FitPlan:
             tokens = states * sum(each.length for task in request.tasks for each in task.requests)
@@ -159,7 +181,7 @@ class Engine:
                 return FitResult(Factors({}))
         return repair(runner_of(model), backend.second_runner, model, teachers, request, self.plan)
 
-    def _with_gradients(self, compute: Callable[[Backend], T]) -> T:
+    def _with_gradients[T](self, compute: Callable[[Backend], T]) -> T:
         backend = next(each for each in self.backends if each.supports_gradients)
         self._release(but=backend)
         while True:
@@ -186,6 +208,7 @@ class Engine:
         self.weight_cache.replan(self.plan.tightened())
 
     def _free_memory(self) -> None:
+        self._distiller = None
         self._release()
         gc.collect()
         torch.cuda.empty_cache()

@@ -57,6 +57,7 @@ class MemoryPlan:
     pass_tokens: int  # the most tokens in one prefix tree
     logit_rows: int  # the most positions whose logits are computed at once
     sequences: int  # the most sequences in a decode batch
+    packed: int = 0  # on a CPU, a second copy of the candidate, laid out for decoding
 
     @property
     def streamed(self) -> int:
@@ -144,12 +145,14 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
         room = total - working - states - in_transit
     spread = bool(kv_cache) and device.type == "cuda" and room - live < min(kv_cache, total * MIN_CACHE_SHARE)
     kv_cache = 0 if spread else min(kv_cache, max(room - live, int(total * MIN_CACHE_SHARE)))
-    resident = 0 if spread else max(0, room - live - kv_cache)
+    has_room_to_pack = device.type == "cpu" and kv_cache and 2 * live + kv_cache + source_bytes + expansions <= room
+    packed = live if has_room_to_pack else 0
+    resident = 0 if spread else max(0, room - live - kv_cache - packed)
     expand = source_bytes + expansions <= resident
     return MemoryPlan(
         device, dtype, total, live, largest_path, kv_cache, states, working, in_transit, resident,
         source_bytes + (expansions if expand else 0), psutil.virtual_memory().available // 2, expand, spread,
-        chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type],
+        chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type], packed,
     )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ ends[k], and a block of consecutive nodes attends only to itself and the ancesto
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from evomerge.engine.requests import Tokens
 from evomerge.merge.devices import upload
 
+_MAX_REPEATED = 0.05  # of the tokens: each part of a cut computes its own copy of a shared prefix
 BLOCK = 64
 KEY_STEP = 16  # key lists are padded to a multiple of this, because a CPU prepares a kernel for each length
 
@@ -33,9 +34,7 @@ class AttentionMetadata:
     first: int = 0  # the node of the first query
     ends: Tensor | None = None
     positions: Tensor | None = None
-    gathered: dict[int, list[tuple[Tensor, Tensor]]] = field(
-        default_factory=dict
-    )  # cached key rows and masks, by window
+    gathered: dict[Hashable, Any] = field(default_factory=dict)  # what plain torch attention derives from all this
 
 
 @dataclass
@@ -98,6 +97,19 @@ def common_prefix_lengths(sequences: Sequence[Tokens]) -> list[int]:
     return [
         common_prefix_length(before, sequence) for before, sequence in zip([(), *sequences], sequences, strict=False)
     ]
+
+
+def balanced_cuts(sequences: Sequence[Tokens], most_parts: int, least_tokens: int) -> list[int]:
+    """Returns where to cut sorted sequences into parts of about equal work, where neighbours share least."""
+    shared = np.array(common_prefix_lengths(sequences), int)
+    new = np.array([*map(len, sequences)], int) - shared
+    before, total = new.cumsum() - new, int(new.sum())
+    for count in range(min(most_parts, total // least_tokens), 1, -1):
+        costs = (np.abs(before - total * part / count) + 4 * shared for part in range(1, count))
+        cuts = sorted({int(cost.argmin()) for cost in costs} - {0})
+        if shared[cuts].sum() <= _MAX_REPEATED * total:
+            return cuts
+    return []
 
 
 def in_passes(sequences: Sequence[Tokens], most_tokens: int) -> Iterator[slice]:

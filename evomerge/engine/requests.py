@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,6 @@ Response = Loglikelihood | Completion | None  # None where the model gave NaN
 RESPONSE_TYPES: dict[type, Any] = {LoglikelihoodRequest: Loglikelihood, GenerateRequest: Completion}
 
 Shards = Sequence[Sequence[Request]]  # a shard's responses do not depend on which shards run with it
-R = TypeVar("R")
 
 
 class ModelOutput(NamedTuple):
@@ -87,7 +86,7 @@ class RequestsByKind:
     def __init__(self, shards: Shards) -> None:
         self._shards, self._kinds = shards, [type(request) for shard in shards for request in shard]
 
-    def shards_of(self, kind: type[R]) -> tuple[tuple[R, ...], ...]:
+    def shards_of[R](self, kind: type[R]) -> tuple[tuple[R, ...], ...]:
         """Returns each shard's requests of one kind."""
         return tuple(tuple(request for request in shard if isinstance(request, kind)) for shard in self._shards)
 

@@ -15,6 +15,7 @@ from evomerge.fitness.evaluator import Baseline, Evaluator
 from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
+from evomerge.merge.lazy import LazyModel
 from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
@@ -28,15 +29,26 @@ def evaluate_baselines(
 ) -> dict[str, Evaluation]:
     """Returns each baseline's scores. Those that share a tokenizer are evaluated together."""
     found: dict[str, Evaluation] = {}
-    for tokenizer in dict.fromkeys(each.tokenizer for each in baselines.values()):
-        names = [name for name, each in baselines.items() if each.tokenizer is tokenizer]
-        found |= zip(
-            names, evaluator.evaluate([baselines[name].model for name in names], batches, tokenizer), strict=True
-        )
+    for tokenizer, models in _by_tokenizer(baselines).items():
+        found |= zip(models, evaluator.evaluate([*models.values()], batches, tokenizer), strict=True)
     for result in (result for evaluation in found.values() for result in evaluation.tasks):
         if not result.has_values:
             raise InputError(f"{result.batch.task.name} reports no {result.batch.task.metric} for any document")
     return {name: found[name] for name in baselines}
+
+
+def anticipate_baselines(
+    evaluator: Evaluator, baselines: Mapping[str, Baseline], batches: Sequence[DocumentBatch]
+) -> None:
+    """Lets idle workers do the work of a later `evaluate_baselines`. Nobody sees its results before that."""
+    evaluator.anticipate({own: [*models.values()] for own, models in _by_tokenizer(baselines).items()}, batches)
+
+
+def _by_tokenizer(baselines: Mapping[str, Baseline]) -> dict[RequestTokenizer | None, dict[str, LazyModel]]:
+    groups: dict[RequestTokenizer | None, dict[str, LazyModel]] = {}
+    for name, (model, tokenizer) in baselines.items():
+        groups.setdefault(tokenizer, {})[name] = model
+    return groups
 
 
 def make_baseline(

@@ -95,10 +95,7 @@ class Evaluator:
 
         `tokenizer` is a source model's own request tokenizer, for when that differs from the merged model's.
         """
-        for batch in batches:
-            self.ask_teacher(batch)
-        requested = [request for batch in batches for request in _requests(batch, tokenizer)]
-        distinct = [request for kind in RESPONSE_TYPES for request in dict.fromkeys(requested) if type(request) is kind]
+        requested, distinct = self._requests(batches, tokenizer)
         indices = {request: index for index, request in enumerate(distinct)}
         # Keyed by id(), because hashing a request reads all its tokens, and the lookup is repeated for each model.
         index_by_id = {id(request): indices[request] for request in requested}
@@ -116,6 +113,21 @@ class Evaluator:
             if len(waiting) > (1 if has_reward else 0):
                 yield waiting.pop(0)()
         yield from (finish() for finish in waiting)
+
+    def anticipate(
+        self, groups: Mapping[RequestTokenizer | None, Sequence[LazyModel]], batches: Sequence[DocumentBatch]
+    ) -> None:
+        """Lets idle workers run these models ahead of time. The responses wait in the cache until `evaluate` asks."""
+        self._results.anticipate((models, self._requests(batches, own)[1]) for own, models in groups.items())
+
+    def _requests(
+        self, batches: Sequence[DocumentBatch], tokenizer: RequestTokenizer | None
+    ) -> tuple[list[Request], list[Request]]:
+        """Returns all the batches' requests, and the distinct ones by kind."""
+        for batch in batches:
+            self.ask_teacher(batch)
+        requested = [request for batch in batches for request in _requests(batch, tokenizer)]
+        return requested, [each for kind in RESPONSE_TYPES for each in dict.fromkeys(requested) if type(each) is kind]
 
     def gradient(self, model: LazyModel, references: Sequence[tuple[Reference, float]], planned_steps: int) -> Gradient:
         """Returns the gradient of a weighted sum of the references' log-likelihoods."""

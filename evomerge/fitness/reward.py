@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -25,10 +25,9 @@ FIRST_WARNING_SECONDS = (
     15.0  # seconds before the first "still waiting" warning; the total wait doubles for each next one
 )
 CALL_THREAD = "evomerge-reward"  # the name of a thread that is inside the user's function
-T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T], name: str | None = None) -> Future[T]:
+def in_background[T](work: Callable[[], T], name: str | None = None) -> Future[T]:
     """Runs `work` in a daemon thread and returns its future, so that a run can exit while a reward call hangs."""
     future = Future[T]()
 

@@ -4,11 +4,9 @@ import heapq
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import xxhash
-
-T = TypeVar("T")
 
 
 class HasDedupKeys(Protocol):
@@ -30,7 +28,7 @@ def text_keys(text: str, further: str = "") -> list[int]:
     return [hash_text(f"{form}\0{further}") for form in ("".join(words), " ".join(sorted(words)))]
 
 
-def random_sample(rows: Iterable[T], limit: int | None, seed: int, identity: Callable[[T], int]) -> list[T]:
+def random_sample[T](rows: Iterable[T], limit: int | None, seed: int, identity: Callable[[T], int]) -> list[T]:
     """Returns up to `limit` random rows in their original order, keeping no more than that in memory.
 
     The choice depends only on the seed and on each row's `identity`, a hash of its content.
@@ -61,7 +59,7 @@ def assign_families(documents: Sequence[HasDedupKeys]) -> None:
         document.family = names[root(document.dedup_keys[0])]
 
 
-def shuffle(documents: list[T], seed: int) -> None:
+def shuffle[T](documents: list[T], seed: int) -> None:
     """Shuffles whole families in place, by their content and the seed alone, so that every task orders them alike."""
     documents.sort(key=lambda document: _rank(document.family, seed))  # type: ignore[attr-defined]
 

@@ -1,16 +1,14 @@
 """Wraps torch.compile with a fallback for machines where it does not work."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
 from evomerge.logs import announce_fallback
 
-T = TypeVar("T")
 
-
-class Compiled(Generic[T]):
+class Compiled[T]:
     """Compiles a function at its first call. The function must begin by calling `require_compiled`."""
 
     def __init__(self, function: Callable[..., T], **settings: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from evomerge.checkpoint.output import Output
 from evomerge.errors import InputError, error_context
-from evomerge.fitness.baselines import check_cut_off, evaluate_baselines
+from evomerge.fitness.baselines import anticipate_baselines, check_cut_off, evaluate_baselines
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import DocumentBatch
@@ -85,6 +85,9 @@ class Pipeline:
         """Runs every stage, and judges the last winner on the holdout."""
         plan, graph, outcomes, fronts = self._plan, MergeGraph.of(self._plan.sources), {}, {}
         whole = TimeBudget(clock, 60 * (plan.minutes or math.inf))
+        holdout = [DocumentBatch(task, tuple(task.holdout)) for task in plan.tasks]
+        if has_verdict := all(batch.documents for batch in holdout):
+            anticipate_baselines(self._evaluator, plan.baselines, holdout)
         for index, stage in enumerate(plan.stages):
             budget = whole.part(1 / (len(plan.stages) - index), most=60 * (stage.minutes or math.inf))
             state = self._initial_state(stage, graph, budget)
@@ -96,7 +99,7 @@ class Pipeline:
             graph = graph.with_stage(outcome.winner.merge)
 
         published = outcome.winner.merge.inputs[0] if outcome.winner.is_as_published else None
-        verdict = self._judge(graph, published) if all(task.holdout for task in plan.tasks) else None
+        verdict = self._judge(graph, published, holdout) if has_verdict else None
         if published:
             alone = Sources({published: plan.sources.originals[published]}, Output(dtype=plan.sources.output.dtype))
             graph = MergeGraph.of(alone, [outcome.winner.merge])
@@ -139,7 +142,7 @@ class Pipeline:
             self._executor.supports_gradients, space, start, entrants=tuple(entrants),
         )  # fmt: skip
 
-    def _judge(self, graph: MergeGraph, published: str | None) -> Verdict:
+    def _judge(self, graph: MergeGraph, published: str | None, holdout: Sequence[DocumentBatch]) -> Verdict:
         """Scores the winner and its alternatives on the holdout. `published` is the source that won as such."""
         plan, evaluate, last = self._plan, self._evaluator.evaluate, self._plan.stages[-1]
         self._callback.on_phase_begin("choosing the best plain merge")
@@ -150,7 +153,6 @@ class Pipeline:
         tried = dict(zip(plain, evaluate(list(plain.values()), selection), strict=True))
 
         self._callback.on_phase_begin("scoring the holdout")
-        holdout: Sequence[DocumentBatch] = [DocumentBatch(task, tuple(task.holdout)) for task in plan.tasks]
         rivals = evaluate_baselines(self._evaluator, plan.baselines, holdout)
         names = {each.model: name for name, each in plan.baselines.items() if each.tokenizer is None}
         if plain:

@@ -58,7 +58,8 @@ def _writing_requests(
     longest = int(np.percentile([len(_encode(tokenizer, body)) for body in bodies], 90)) + 1
     requests: list[GenerateRequest] = []
     while len(requests) < count and longest < max_length // 2:
-        examples = "".join(f"{_LABEL} {bodies[index].strip()}\n" for index in rng.permutation(len(bodies))[:_EXAMPLES])
+        shown = rng.permutation(len(bodies))[:_EXAMPLES].tolist()
+        examples = "".join(f"{_LABEL} {bodies[index].strip()}\n" for index in shown)
         context = tuple(tokenizer.encode(examples + _LABEL))[longest - max_length :]
         seeds = rng.integers(1 << 31, size=_SAMPLES_PER_CONTEXT).tolist()
         requests += [GenerateRequest(context, longest, (stop,), SAMPLING, seed) for seed in seeds]

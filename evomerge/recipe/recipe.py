@@ -88,7 +88,7 @@ class Recipe(Settings):
         stages = []
         for stage in self.resolved_stages():
             others = set().union(*(keys for space, keys in KEYS_OF_SPACE.items() if space != stage.space))
-            others |= {"repeats"} if stage.order != "stacked" else set()
+            others |= {"repeats", "paper_start"} if stage.order != "stacked" else set()
             others |= {key for key in ("filters", "smooth", "parameters") if not getattr(stage, key)}
             own = {"fitness": _filled_fitness(stage.fitness)} if stage.fitness else {}
             stages.append(stage.model_dump(mode="json", exclude_none=True, exclude=others) | own)

@@ -1,6 +1,6 @@
 """The executor's interface, and the executor that has one engine in this process."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -34,8 +34,13 @@ class Executor(Protocol):
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         """Returns a gradient. It is called only if `supports_gradients`."""
 
-    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
-        """Returns fitted factors. It is called only if `supports_gradients`."""
+    def fit(
+        self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest, meanwhile: Callable[[int], bool]
+    ) -> FitResult:
+        """Returns fitted factors. It is called only if `supports_gradients`.
+
+        While workers are idle, `meanwhile` is called with their number, until it says that it has no more to do.
+        """
 
 
 class LocalExecutor(Executor):
@@ -54,5 +59,7 @@ class LocalExecutor(Executor):
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         return self._engine.gradient(model, request)
 
-    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+    def fit(
+        self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest, meanwhile: Callable[[int], bool]
+    ) -> FitResult:
         return self._engine.fit(model, teachers, request)

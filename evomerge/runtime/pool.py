@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from queue import Empty, LifoQueue
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.errors import InputError
@@ -16,7 +16,6 @@ from evomerge.runtime.worker import Reply, WorkerConfig
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 HANG_SECONDS = 300.0  # at one place in its code, or without a heartbeat
 POLL_SECONDS = 0.5
 _ATTEMPTS = 3
@@ -79,7 +78,7 @@ class WorkerPool:
         for worker in list(self._workers.values()):
             worker.kill()
 
-    def run(self, job: Callable[[Callable[..., Any]], T]) -> T:
+    def run[T](self, job: Callable[[Callable[..., Any]], T]) -> T:
         """Gives the job a function that calls a free worker. If that worker is lost, the job is run again."""
 
         def attempt() -> T:
@@ -127,7 +126,7 @@ class WorkerPool:
         self._idle.put(rank)
         return supports_gradients
 
-    def _retry(self, attempt: Callable[[], T]) -> T:
+    def _retry[T](self, attempt: Callable[[], T]) -> T:
         for _ in range(_ATTEMPTS - 1):
             with suppress(_WorkerLost):
                 return attempt()

@@ -10,8 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from evomerge.engine.fit.distillation import distill
 from evomerge.engine.memory_plan import Workload
-from evomerge.engine.requests import FitRequest, FitResult, Gradient, GradientRequest, ModelOutput, Shards
+from evomerge.engine.requests import (
+    DistillationRequest,
+    FitRequest,
+    FitResult,
+    Gradient,
+    GradientRequest,
+    ModelOutput,
+    Shards,
+)
 from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
 from evomerge.merge.materializer import Materializer
@@ -61,10 +70,24 @@ class PoolExecutor(Executor):
         code = self._codec.encode(model)
         return self._run(lambda call: call("gradient", self._preferred, code, request))
 
-    def fit(self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest) -> FitResult:
+    def fit(
+        self, model: LazyModel, teachers: Sequence[LazyModel], request: FitRequest, meanwhile: Callable[[int], bool]
+    ) -> FitResult:
+        if isinstance(request, DistillationRequest) and self.plan.device.type == "cpu":
+            return distill(self._call_each, model, teachers, request, "cpu")
         codes = [*map(self._codec.encode, [model, *teachers])]
-        content, divergences = self._run(lambda call: call("fit", self._preferred, codes, request))
+        fitting = self._threads.submit(self._run, lambda call: call("fit", self._preferred, codes, request))
+        while self._pool.size > 1 and not fitting.done() and meanwhile(self._pool.size - 1):
+            pass
+        content, divergences = fitting.result()
         return FitResult(Factors.from_bytes(content), divergences)
+
+    def _call_each(self, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        def job(code: Any, *arguments: Any) -> Any:
+            return self._run(lambda call: call("call_distiller", self._preferred, method, code, *arguments))
+
+        futures = [self._threads.submit(job, self._codec.encode(model), *arguments) for model, *arguments in calls]
+        return [future.result() for future in futures]
 
     def _run(self, job: Callable[[Callable[..., Any]], Any]) -> Any:
         """Runs the job on a free worker, which first gets the fitted factors that it lacks."""

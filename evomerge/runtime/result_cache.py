@@ -1,8 +1,9 @@
 """The result cache. A search follows from its seed and these results, so running it again resumes it."""
 
 import marshal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -41,12 +42,12 @@ class ResultCache:
     ) -> None:
         """Without `may_shard`, no model's requests are cut, which suits a single model on one device."""
         self._may_shard = may_shard
+        self._anticipated: Iterator[tuple[Sequence[LazyModel], Sequence[Request], int]] = iter(())
         self._executor, self._codec, self._store, self._clock = executor, codec, store, clock
 
     def outputs(self, models: Sequence[LazyModel], requests: Sequence[Request]) -> Iterator[ModelOutput]:
         """Yields each model's output in turn. One that arrives out of turn is stored at once."""
-        asked = _digest([tuple(request) for request in requests])
-        keys = [f"answers {self._name(model)} {asked}" for model in models]
+        keys = self._keys(models, requests)
         distinct = dict(zip(keys, models, strict=True))
         entries = {key: self._load(key) for key in distinct}
         missing = [place for place, entry in enumerate(entries.values()) if entry is None]
@@ -59,6 +60,25 @@ class ResultCache:
                 entries[names[place]] = self._save(names[place], output)
             responses, *times = _from_format_1(self._use(key, entries[key]))
             yield ModelOutput([each and kind(*each) for kind, each in zip(types, responses, strict=True)], *times)
+
+    def anticipate(self, calls: Iterable[tuple[Sequence[LazyModel], Sequence[Request]]]) -> None:
+        """Takes later calls of `outputs`, which workers that are idle during a fit then compute ahead of time."""
+        self._anticipated = (
+            (list(distinct.values()), requests, place)
+            for models, requests in calls
+            for distinct in [dict(zip(self._keys(models, requests), models, strict=True))]
+            for place, key in enumerate(distinct)
+            if self._store.get(key) is None
+        )
+
+    def _compute_ahead(self, count: int) -> bool:
+        """Stores up to so many anticipated outputs, and returns whether there were any. They cost no time of work."""
+        taken = list(islice(self._anticipated, count))
+        for (models, requests), own in groupby(taken, lambda each: each[:2]):
+            keys, places = self._keys(models, requests), [place for _, _, place in own]
+            for place, output in execute_in_shards(self._executor, models, places, requests, self._may_shard):
+                self._store.put(keys[place], [0.0, output])
+        return bool(taken)
 
     def gradient(self, model: LazyModel, request: GradientRequest) -> Gradient:
         """Returns a gradient."""
@@ -76,7 +96,7 @@ class ResultCache:
         tasks = [([*map(tuple, task.requests)], task.weight) for task in request.tasks]
         key = f"fit {_digest([[*map(self._name, [model, *teachers])], type(request).__name__, tasks, request[1:]])}"
         if (entry := self._load(key)) is None or (factors := self._stored_factors(*entry[1][:2])) is None:
-            factors, divergences = self._executor.fit(model, teachers, request)
+            factors, divergences = self._executor.fit(model, teachers, request, self._compute_ahead)
             starts = range(0, len(content := factors.to_bytes()), _PIECE_BYTES)
             for piece, start in enumerate(starts):
                 self._store.put_bytes(f"factors {factors.fingerprint} {piece}", content[start : start + _PIECE_BYTES])
@@ -103,6 +123,10 @@ class ResultCache:
         seconds, content = entry
         self._clock.count(key, seconds)
         return content
+
+    def _keys(self, models: Sequence[LazyModel], requests: Sequence[Request]) -> list[str]:
+        asked = _digest([tuple(request) for request in requests])
+        return [f"answers {self._name(model)} {asked}" for model in models]
 
     def _name(self, model: LazyModel) -> str:
         return _digest(self._codec.encode(model))

@@ -14,7 +14,7 @@ import numpy as np
 
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.native.scoring import sort_requests
-from evomerge.engine.prefix_tree import common_prefix_lengths, in_passes
+from evomerge.engine.prefix_tree import balanced_cuts, in_passes
 from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest, ModelOutput, Request, Tokens
 from evomerge.merge.lazy import LazyModel
 from evomerge.runtime.executor import Executor, WorkItem
@@ -22,7 +22,6 @@ from evomerge.runtime.executor import Executor, WorkItem
 DEVICES = 8
 MIN_TOKENS, MIN_SEQUENCES = 512, 24  # in a shard, on a CPU
 _BUSY_ENOUGH = 0.85
-_MAX_REPEATED = 0.05  # of the tokens: each shard computes its own copy of a shared prefix
 
 
 def execute_in_shards(
@@ -76,7 +75,7 @@ def shards_wanted(models: int) -> int:
 def _loglikelihood_cuts(requests: Sequence[LoglikelihoodRequest], shards: int, plan: MemoryPlan) -> list[int]:
     if plan.device.type == "cuda":
         return _between_passes(requests, shards, plan.pass_tokens)
-    return _between_prefixes(requests, shards, MIN_TOKENS)
+    return balanced_cuts([request.tokens[:-1] for request in requests], shards, MIN_TOKENS)
 
 
 def _generation_cuts(requests: Sequence[GenerateRequest], shards: int, plan: MemoryPlan) -> list[int]:
@@ -103,16 +102,3 @@ def _between_passes(requests: Sequence[LoglikelihoodRequest], shards: int, pass_
     starts = [order[part.start] for part in in_passes([requests[index].tokens[:-1] for index in order], pass_tokens)]
     count = min(shards, len(starts))
     return [starts[len(starts) * part // count] for part in range(1, count)]
-
-
-def _between_prefixes(requests: Sequence[LoglikelihoodRequest], shards: int, least_tokens: int) -> list[int]:
-    """Returns where to cut sorted requests into shards of about equal work, where neighbours share least."""
-    shared = np.array(common_prefix_lengths([request.tokens[:-1] for request in requests]), int)
-    new = np.array([len(request.tokens) - 1 for request in requests], int) - shared
-    before, total = new.cumsum() - new, int(new.sum())
-    for count in range(min(shards, total // least_tokens), 1, -1):
-        costs = (np.abs(before - total * part / count) + 4 * shared for part in range(1, count))
-        cuts = sorted({int(cost.argmin()) for cost in costs} - {0})
-        if shared[cuts].sum() <= _MAX_REPEATED * total:
-            return cuts
-    return []

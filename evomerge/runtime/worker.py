@@ -103,6 +103,11 @@ class Worker:
         factors, divergences = self._engine.fit(model, teachers, request)
         return factors.to_bytes(), divergences
 
+    def call_distiller(self, preferred: Any, method: str, code: Any, *arguments: Any) -> Any:
+        """Returns one part of a distillation, for an encoded model."""
+        self._prefer(preferred)
+        return self._engine.call_distiller(method, self._codec.decode(code), *arguments)
+
     def keep_factors(self, fingerprints: Sequence[str]) -> list[str]:
         """Forgets all fitted factors but these, and returns those of them that it lacks."""
         self._factors = [each for each in self._factors if each.fingerprint in fingerprints]

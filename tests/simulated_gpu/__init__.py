@@ -56,6 +56,8 @@ def simulated_gpu(card=None):
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.Tensor, "record_stream", record_stream))
         stack.enter_context(patch.multiple(torch.cuda, **_cuda_module(gpu)))
+        # A CUDA build would otherwise have its optimisers ask the driver whether a graph is being captured.
+        stack.enter_context(patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: None))
         stack.enter_context(patch.object(torch, "from_numpy", from_numpy_on_the_host))
         stack.enter_context(patch.object(torch, "compile", partial(compile_function, gpu)))
         stack.enter_context(patch.object(torch.compiler, "is_compiling", lambda: gpu.thread.is_compiled))

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from evomerge.engine.native.attention_gathered import attend_gathered
+from evomerge.engine.native.attention_sparse import attend_sparse, can_attend_sparse
 from evomerge.engine.prefix_tree import BLOCK, AttentionMetadata, PrefixTree
 from evomerge.logs import announce_fallback
 from evomerge.merge.devices import upload
@@ -47,7 +48,9 @@ def _attend(
             memory = memory.flatten(2)[..., : key.shape[1] * key.shape[2]].unflatten(2, key.shape[1:])
         memory[0, rows], memory[1, rows] = key, value
         key, value = memory
-        if query.is_cuda and may_use_kernel:
+        if can_attend_sparse(metadata, key):
+            attend = attend_sparse
+        elif query.is_cuda and may_use_kernel:
             shape = query.shape[1], *key.shape[1:]
             is_tree, has_sinks = metadata.ends is not None, sinks is not None
             attend = _gpu_attention(query.device, query.dtype, shape, is_tree, window, softcap, has_sinks)

@@ -39,7 +39,7 @@ def _parts(metadata: AttentionMetadata, window: int, dtype: torch.dtype) -> list
     blocks, seen = metadata.rows.shape
     # Masked keys still enter the arithmetic, so row 0, which is always finite, stands in for those not yet written.
     rows = metadata.rows.where(torch.arange(seen, device=metadata.rows.device) < metadata.counts[:, None], 0)
-    masked = ~_visible(metadata, window)[:, None]
+    masked = ~visible_keys(metadata, window)[:, None]
     mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
     if rows.is_cuda:
         step = max(1, _MAX_KEYS["decode" if metadata.ends is None else "prefill"] // seen)
@@ -72,16 +72,22 @@ def _attend_part(
         key, value = (t.repeat_interleave(heads.shape[1] // key_heads, 1) for t in (key, value))
         scores = (heads @ key.mT).float() * scale
         scores = (scores / softcap).tanh() * softcap if softcap else scores
-        scores = scores + mask
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.view(heads.shape[1], -1, 1).expand(*scores.shape[:3], 1)], -1)
-        output = scores.softmax(-1)[..., : value.shape[2]].to(value.dtype) @ value
+        output = probabilities(scores + mask, sinks).to(value.dtype) @ value
     else:
         output = torch.nn.functional.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
     return (output if decoding else output.transpose(1, 2)).reshape(query.shape).contiguous()
 
 
-def _visible(metadata: AttentionMetadata, window: int) -> Tensor:
+def probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Returns the softmax over the keys of [blocks, heads, queries, keys], less the share of each head's sink."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.view(scores.shape[1], -1, 1).expand(*scores.shape[:3], 1)], -1).softmax(-1)[
+        ..., :-1
+    ]
+
+
+def visible_keys(metadata: AttentionMetadata, window: int) -> Tensor:
     """Returns the boolean attention mask, which broadcasts to [blocks, queries, keys]."""
     blocks, seen = metadata.rows.shape
     slots, counts = torch.arange(seen, device=metadata.rows.device), metadata.counts[:, None, None]

@@ -6,6 +6,7 @@ prefilled again later.
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,6 +24,7 @@ from evomerge.merge.lazy import LazyModel
 
 # The most decode steps between stop checks. A check leaves a GPU idle, but steps past a sequence's end are wasted.
 _LONGEST_BURST = {"cpu": 1, "cuda": 16}
+_WORTH_PACKING = 24  # decode steps
 _HEADROOM = 64  # KV cache rows that each sequence must be able to grow by before another is admitted
 
 
@@ -82,14 +84,25 @@ class Scheduler:
 
     def finish(self) -> list[Completion | None]:
         """Runs all requests to their end, and returns their completions, with None where the model gave NaN."""
-        while self._running:
-            self._decode()
-            self._admit()
+        with self._packing():
+            while self._running:
+                self._decode()
+                self._admit()
         self._decode_runner.unbind()
         return [
             self._stop_checker.completion(each.request, each.output) if each.is_finite else None
             for each in self._sequences
         ]
+
+    def _packing(self) -> AbstractContextManager[None]:
+        """Returns a context in which a CPU packs the weights, if they stay put, fit twice and are used often."""
+        linears, steps = self._weights.layerwise.packed_linears, max(each.remaining for each in self._sequences)
+        are_held = all(map(self._weights.holds, self._model.layers))
+        return (
+            linears.in_use()
+            if linears and self._plan.packed and are_held and steps >= _WORTH_PACKING
+            else nullcontext()
+        )
 
     def _admit(self) -> None:
         # Admitting only a few sequences would spend a whole forward pass on very few tokens.

@@ -16,6 +16,7 @@ from evomerge.optimize.phases.warm_start import can_take_gradient_steps
 from evomerge.optimize.racing import RaceResult, is_mostly_noise, race
 from evomerge.optimize.sampling import FIRST_SAMPLE, SampleSchedule, first_sample_size
 from evomerge.optimize.state import StageState
+from evomerge.runtime.sharding import DEVICES
 
 _CHECK_EVERY = 3  # generations, in a stage with no budget
 _MIN_GAIN, _MIN_GAIN_ON_A_FIT = 0.002, 0.05  # the gradient steps that follow a fit make up for less than that
@@ -58,6 +59,8 @@ class _Evolution:
             return [subspace.nearest(genes) for genes in (*state.other_starts, *space.single_model_genes().values())]
 
         population = stage.population or kind.default_population(subspace.dimensions)
+        if phase.device == "cuda" and not stage.population:  # a GPU takes whole candidates when they generate
+            population = DEVICES * max(1, round(population / DEVICES))
         pace = stage.pace or space.default_pace
         self._optimizer = kind(OptimizerConfig(subspace.dimensions, population, pace, initial_points, state.rng))
         pools = state.ranking_pools(stage.rank_by or ("metric" if only_refines else None))
