@@ -37,7 +37,7 @@ def blend_of(method, weights, name="blend", **keys):
 
 def engine_of(sources, compiled=False, **changes):
     """On the GPU, real or simulated, if there is one."""
-    plan = replace(plan_memory(sources, choose_device(None), None, Workload([96] * 64)), **changes)
+    plan = replace(plan_memory(sources, choose_device(None), None, Workload([96] * 64, longest_answer=30)), **changes)
     return Engine(sources, sources.template.tokenizer(), plan, compiled)
 
 

@@ -12,6 +12,7 @@ from parts import blend_of, engine_of, is_native, resolve, run_model, sources_of
 
 from evomerge.engine.native import scheduler, scoring
 from evomerge.engine.native.cuda_graphs import WITHOUT_GRAPHS
+from evomerge.engine.native.decode_runner import DecodeRunner
 from evomerge.engine.prefix_tree import PrefixTree
 from evomerge.engine.requests import GenerateRequest, GradientRequest, LoglikelihoodRequest
 from evomerge.merge.graph import MergeGraph
@@ -148,6 +149,36 @@ def test_sampling_follows_the_model_and_the_seed_alone(planted):
     long = [request._replace(max_tokens=20) for request in generations[:12]]
     first, second = (run_model(engine_of(sources, sequences=n), sources.models["a"], long) for n in (3, 12))
     assert first == second and len(set(first)) > 6
+
+
+@pytest.mark.parametrize("options", [GREEDY, (("repetition_penalty", 1.3),), (("do_sample", True),)])
+@pytest.mark.usefixtures("each_device")
+def test_drafts_save_steps_and_change_no_answer(planted, monkeypatch, options):
+    monkeypatch.setattr(scheduler, "_LONGEST_BURST", {"cpu": 1, "cuda": 1})
+    sources, steps, decode = sources_of(planted, "a"), [], DecodeRunner.decode
+    engine, generations = engine_of(sources), [each._replace(options=options) for each in requests(6)[1]]
+    monkeypatch.setattr(DecodeRunner, "decode", lambda *arguments: steps.append(1) or decode(*arguments))
+
+    def answers(lines, drafts):
+        monkeypatch.setattr(scheduler, "_LINES_WITH_DRAFTS", {"cpu": lines, "cuda": lines})
+        steps.clear()
+        asked = [each._replace(draft=tuple(draft)) for each, draft in zip(generations, drafts, strict=True)]
+        return run_model(engine, sources.models["a"], asked), len(steps)
+
+    plain, plain_steps = answers(0, [()] * 7)
+    right, right_steps = answers(128, [each.tokens for each in plain])
+    partly, _ = answers(128, [(*each.tokens[:4], 9, 9, *each.tokens[5:]) for each in plain])
+    assert plain == right == partly and right_steps < plain_steps / 3
+
+
+def test_a_cpu_decodes_long_answers_with_packed_weights_as_stock(planted, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    sources, asked = sources_of(planted, "base", "a", "b"), [each._replace(max_tokens=30) for each in requests(3)[1]]
+    stages, engine = candidates()[:2], engine_of(sources)  # the second is merged into the first one's buffers
+    assert engine.plan.packed
+    for number, output in enumerate(engine.run([resolve(sources, stage) for stage in stages], [asked])):
+        stock = tiny.load(write(sources, planted / str(number), stages[number]))
+        assert_answers_as_stock(output.responses, stock, asked)
 
 
 def candidates():

@@ -14,10 +14,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from test_engine import requests
 from test_families import save_family
 
+import evomerge
 from evomerge.engine.fit import least_squares
 from evomerge.engine.requests import DistillationRequest, FitTask, LeastSquaresRequest
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Fit
+from evomerge.runtime.pool_executor import PoolExecutor
+from evomerge.runtime.result_cache import ResultCache
 
 TASKS = tuple(FitTask(tuple(requests(12, seed=seed)[0]), weight) for seed, weight in enumerate((1.0, 0.6)))
 REQUEST = LeastSquaresRequest(TASKS, ridge=0.2, focus=4.0)
@@ -207,6 +210,19 @@ def test_a_search_from_prompts_alone_is_a_value(teachers, search, cli, each_devi
     assert "not the ones" in cli("apply", run.folder, "--out", teachers / "other", fails=True).err
     factors.unlink()
     assert "needs its fitted factors" in cli("apply", run.folder, "--out", teachers / "other", fails=True).err
+
+
+def test_two_workers_share_a_fit_and_score_the_sources_meanwhile(teachers, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("evomerge.engine.fit.distillation._MIN_PIECE_TOKENS", 20)
+    recipe, pieces, ahead = prompts_recipe(teachers), [], []
+    call_each, compute_ahead = PoolExecutor._call_each, ResultCache._compute_ahead
+    monkeypatch.setattr(PoolExecutor, "_call_each", lambda *given: pieces.append(len(given[2])) or call_each(*given))
+    monkeypatch.setattr(ResultCache, "_compute_ahead", lambda *given: ahead.append(compute_ahead(*given)) or ahead[-1])
+    one, two = (evomerge.search(recipe, teachers / str(count), device="cpu", workers=count) for count in (1, 2))
+    assert (one.model / "model.safetensors").read_bytes() == (two.model / "model.safetensors").read_bytes()
+    assert one.result["holdout"] == two.result["holdout"] and one.result["stages"] == two.result["stages"]
+    assert "gradient steps" in one.result["stages"][0]["winner"]["origin"] and 2 in pieces and any(ahead)
 
 
 def test_agreement_is_the_share_of_the_teachers_tokens_that_stock_transformers_predicts(teachers, cli):

@@ -5,6 +5,8 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+import psutil
+
 from evomerge.commands.prepare import disk_needed, prepare
 from evomerge.config.validation import Validation
 from evomerge.config.yaml_file import to_yaml
@@ -40,7 +42,7 @@ def check_recipe(validation: Validation[Recipe], options: Options) -> str:
         *_about_the_sources(plan),
         *_sensitivity(plan.tasks),
         memory.describe(),
-        *_fit_memory(plan, memory),
+        *_further_memory(plan, memory),
     ]
     if (workers := count_local_workers(memory, options)) > 1:
         notes.append(f"That is for each of {workers} workers.")
@@ -96,13 +98,17 @@ def _about_the_sources(plan: SearchPlan) -> Iterator[str]:
         )
 
 
-def _fit_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
-    tasks = sum(task.guides_search for task in plan.tasks) + bool(plan.chat_task)
+def _further_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
+    """Yields the lines that say what a fit needs and, on a CPU, what the whole process does."""
+    tasks, peak = sum(task.guides_search for task in plan.tasks) + bool(plan.chat_task), memory.used
     if tasks > 1 and any(stage.fit for stage in plan.stages):
         fit = plan_fit(memory, plan.sources.models[plan.sources.like], tasks, tasks * MAX_TOKENS[memory.device.type])
+        peak += fit.borrowed
         yield f"The fit takes up to {fit.size / 1e9:.1f} GB of that" + (
             ", and keeps its statistics on the host." if fit.offloads else "."
         )
+    if memory.device.type == "cpu":  # this process holds the same libraries and documents as a search does
+        yield f"With its libraries, the search will peak at about {(peak + psutil.Process().memory_info().rss) / 1e9:.1f} GB."
 
 
 def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:

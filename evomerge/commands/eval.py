@@ -14,7 +14,6 @@ from evomerge.checkpoint.output import Output
 from evomerge.commands.apply import open_merge
 from evomerge.commands.prepare import task_loader
 from evomerge.engine.engine import start_engine
-from evomerge.engine.memory_plan import Workload
 from evomerge.errors import InputError
 from evomerge.fitness.baselines import evaluate_baselines
 from evomerge.fitness.evaluator import Baseline, Evaluator
@@ -24,7 +23,7 @@ from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Unchanged
 from evomerge.merge.sources import Sources
-from evomerge.optimize.plan import sequence_lengths
+from evomerge.optimize.plan import workload_of
 from evomerge.recipe.recipe import Recipe
 from evomerge.runtime.clock import WorkClock
 from evomerge.runtime.codec import ModelCodec
@@ -96,7 +95,7 @@ def _evaluator(
     graph: MergeGraph, tokenizer: Any, tasks: Sequence[Task], options: Options, teachers: Mapping[str, Baseline]
 ) -> Evaluator:
     sources, cache = graph.sources, SqliteCache()
-    plan = local_plan(sources, Workload(sequence_lengths(tasks), model=graph.result), options)
+    plan = local_plan(sources, workload_of(tasks)._replace(model=graph.result), options)
     executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
     executor.prefer([])  # each tensor is needed only once
     return Evaluator(ResultCache(executor, ModelCodec(sources), cache, WorkClock(), may_shard=False), cache, teachers)

@@ -20,6 +20,7 @@ GPU_CONTEXT_BYTES = 700 << 20
 # Larger batches gain nothing: a GPU is already saturated, and on a CPU they no longer fit its caches.
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ENTRIES = {"cpu": 1 << 24, "cuda": 1 << 26}
+WORTH_PACKING = 24  # decode steps
 PASS_TOKENS = 1 << 15
 MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
 ACTIVATIONS_KEPT = 40  # for a layer's backward pass, as a multiple of its hidden states
@@ -33,6 +34,7 @@ class Workload(NamedTuple):
     path_layers: int = 0  # the most distinct layers that a data-flow candidate can have
     statistic_bytes: float = 0  # bytes of merge statistics per model parameter
     model: LazyModel | None = None  # the one model to be run; without it, candidates are as large as the largest source
+    longest_answer: int = 0  # in tokens
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class MemoryPlan:
         """Returns how many bytes of the sources do not fit on the device and are streamed from the host."""
         return max(0, self.sources - self.resident)
 
+    @property
+    def used(self) -> int:
+        """Returns the sum of the budgets that a search fills."""
+        candidate = self.live + self.packed + self.kv_cache
+        return self.sources - self.streamed + candidate + self.working + self.states + self.in_transit
+
     def kv_cache_beside(self, weights: int) -> int:
         """Returns the KV cache's size next to `weights` bytes of weights, shrunk if that lets them fit."""
         left = self.live + self.kv_cache + self.resident - weights
@@ -93,6 +101,8 @@ class MemoryPlan:
             parts.append("each candidate spread over all GPUs and the host, on the slower transformers backend")
         else:
             parts.append(f"a live model of {_size(self.live)}" if self.live else "candidates scored layer by layer")
+        if self.packed:
+            parts.append(f"{_size(self.packed)} packed for decoding")
         if self.kv_cache:
             parts.append(f"KV cache {_size(self.kv_cache)}")
         parts.append(f"working space {_size(self.working + self.states + self.in_transit)}")
@@ -145,8 +155,8 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
         room = total - working - states - in_transit
     spread = bool(kv_cache) and device.type == "cuda" and room - live < min(kv_cache, total * MIN_CACHE_SHARE)
     kv_cache = 0 if spread else min(kv_cache, max(room - live, int(total * MIN_CACHE_SHARE)))
-    has_room_to_pack = device.type == "cpu" and kv_cache and 2 * live + kv_cache + source_bytes + expansions <= room
-    packed = live if has_room_to_pack else 0
+    has_room_to_pack = 2 * live + kv_cache + source_bytes + expansions <= room
+    packed = live if device.type == "cpu" and workload.longest_answer >= WORTH_PACKING and has_room_to_pack else 0
     resident = 0 if spread else max(0, room - live - kv_cache - packed)
     expand = source_bytes + expansions <= resident
     return MemoryPlan(

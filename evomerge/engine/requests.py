@@ -44,6 +44,7 @@ class GenerateRequest(NamedTuple):
     think_end: str | None = None  # the end-of-reasoning marker; stop strings count only after it
     # Replaces `prompt` if there are images: (a text or a JSON conversation, whether it is a conversation, PNG files).
     multimodal: tuple[str, bool, tuple[bytes, ...]] | None = None
+    draft: Tokens = ()  # a similar model's answer; it saves time, and changes nothing but the rounding
 
     @property
     def length(self) -> int:

@@ -89,11 +89,16 @@ class Evaluator:
         return self._results.fit(model, teachers, request)
 
     def evaluate(
-        self, models: Sequence[LazyModel], batches: Sequence[DocumentBatch], tokenizer: RequestTokenizer | None = None
+        self,
+        models: Sequence[LazyModel],
+        batches: Sequence[DocumentBatch],
+        tokenizer: RequestTokenizer | None = None,
+        are_candidates: bool = False,
     ) -> Iterator[Evaluation]:
         """Yields each model's evaluation, in order.
 
         `tokenizer` is a source model's own request tokenizer, for when that differs from the merged model's.
+        With `are_candidates`, earlier candidates' answers are drafts for speculative decoding.
         """
         requested, distinct = self._requests(batches, tokenizer)
         indices = {request: index for index, request in enumerate(distinct)}
@@ -104,7 +109,7 @@ class Evaluator:
         # A reward may wait long on an LLM judge, so it runs in a background thread during the next model's inference.
         # Other metrics stay on this thread, because some use signals for their timeouts.
         waiting: list[Callable[[], Evaluation]] = []
-        for output in self._results.outputs(models, distinct):
+        for output in self._results.outputs(models, distinct, are_candidates):
             parts: list[Callable[[], TaskResult]] = []
             for batch in batches:
                 grade = partial(self._grade, batch, partial(_response, output, index_by_id), tokenizer)

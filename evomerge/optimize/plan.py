@@ -71,8 +71,11 @@ class SearchPlan:
         stacked = [stage for stage in self.stages if stage.order == "stacked"]
         layers = [min(depths[stage.name], sum(depths[name] for name in stage.inputs)) for stage in stacked]
         statistics = max(METHODS[stage.method].statistic_bytes * len(stage.inputs) for stage in self.stages)
-        chats = [chat_task.MAX_LENGTH] * chat_task.PROMPTS if self.chat_task else []
-        return Workload(sequence_lengths(self.every_task()) + chats, max(layers, default=0), statistics)
+        workload = workload_of(self.every_task())
+        if self.chat_task:
+            lengths = [*workload.sequence_lengths, *[chat_task.MAX_LENGTH] * chat_task.PROMPTS]
+            workload = workload._replace(sequence_lengths=lengths)
+        return workload._replace(path_layers=max(layers, default=0), statistic_bytes=statistics)
 
     def plain_merges(self, name: str) -> dict[str, Blend]:
         """Returns the merges that people try before they search, each as a stage of this name."""
@@ -123,10 +126,10 @@ def check_stages(stages: Sequence[Stage], sources: Sources, faults: ErrorCollect
                 faults.found.append(ValidationIssue(("stages", index, key), message))
 
 
-def sequence_lengths(tasks: Iterable[Task]) -> list[int]:
-    """Returns the most tokens, prompt included, of each generation request of one candidate."""
-    return [
-        request.length
+def workload_of(tasks: Iterable[Task]) -> Workload:
+    """Returns what the generation requests of one candidate ask of the memory."""
+    asked = [
+        request
         for task in tasks
         for document in max(task.documents, task.holdout, key=len)[: 1 if task.has_images else _DOCUMENTS_MEASURED]
         if document.lm_task.output_type == "generate_until"
@@ -134,3 +137,5 @@ def sequence_lengths(tasks: Iterable[Task]) -> list[int]:
         for request in requests
         if isinstance(request, GenerateRequest)
     ]
+    longest = max((request.max_tokens for request in asked), default=0)
+    return Workload([request.length for request in asked], longest_answer=longest)

@@ -31,7 +31,7 @@ def race(
     running = list(range(len(models)))
     for number, batches in enumerate(rounds, 1):
         for place, result in zip(
-            running, evaluator.evaluate([models[place] for place in running], batches), strict=True
+            running, evaluator.evaluate([models[place] for place in running], batches, are_candidates=True), strict=True
         ):
             results[place] = results[place] + result if place in results else result
             if number == len(rounds):

@@ -13,12 +13,15 @@ from safetensors import SafetensorError
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.requests import (
     RESPONSE_TYPES,
+    Completion,
     FitRequest,
     FitResult,
+    GenerateRequest,
     Gradient,
     GradientRequest,
     ModelOutput,
     Request,
+    Tokens,
 )
 from evomerge.merge.factors import Factors
 from evomerge.merge.lazy import LazyModel
@@ -29,6 +32,7 @@ from evomerge.runtime.sharding import execute_in_shards
 from evomerge.runtime.sqlite_cache import SqliteCache
 
 _PIECE_BYTES = 64 << 20
+_FIELDS_IN_A_KEY = GenerateRequest._fields.index("draft")
 
 
 class ResultCache:
@@ -41,17 +45,27 @@ class ResultCache:
         self, executor: Executor, codec: ModelCodec, store: SqliteCache, clock: WorkClock, may_shard: bool = True
     ) -> None:
         """Without `may_shard`, no model's requests are cut, which suits a single model on one device."""
-        self._may_shard = may_shard
+        self._may_shard, self._drafts = may_shard, dict[Request, Tokens]()
         self._anticipated: Iterator[tuple[Sequence[LazyModel], Sequence[Request], int]] = iter(())
         self._executor, self._codec, self._store, self._clock = executor, codec, store, clock
 
-    def outputs(self, models: Sequence[LazyModel], requests: Sequence[Request]) -> Iterator[ModelOutput]:
-        """Yields each model's output in turn. One that arrives out of turn is stored at once."""
+    def outputs(
+        self, models: Sequence[LazyModel], requests: Sequence[Request], are_candidates: bool = False
+    ) -> Iterator[ModelOutput]:
+        """Yields each model's output in turn. One that arrives out of turn is stored at once.
+
+        Candidates are near copies, so they get the answers of earlier calls' candidates as drafts.
+        """
+        drafts = self._drafts if are_candidates else {}
+        sent = [
+            each._replace(draft=drafts.get(each, ())) if isinstance(each, GenerateRequest) and drafts else each
+            for each in requests
+        ]
         keys = self._keys(models, requests)
         distinct = dict(zip(keys, models, strict=True))
         entries = {key: self._load(key) for key in distinct}
         missing = [place for place, entry in enumerate(entries.values()) if entry is None]
-        computed = execute_in_shards(self._executor, list(distinct.values()), missing, requests, self._may_shard)
+        computed = execute_in_shards(self._executor, list(distinct.values()), missing, sent, self._may_shard)
         names = list(distinct)
         types = [RESPONSE_TYPES[type(request)] for request in requests]
         for key in keys:
@@ -59,7 +73,10 @@ class ResultCache:
                 place, output = next(computed)
                 entries[names[place]] = self._save(names[place], output)
             responses, *times = _from_format_1(self._use(key, entries[key]))
-            yield ModelOutput([each and kind(*each) for kind, each in zip(types, responses, strict=True)], *times)
+            responses = [each and kind(*each) for kind, each in zip(types, responses, strict=True)]
+            answers = zip(requests, responses, strict=True)
+            drafts |= {asked: tuple(each.tokens) for asked, each in answers if isinstance(each, Completion)}
+            yield ModelOutput(responses, *times)
 
     def anticipate(self, calls: Iterable[tuple[Sequence[LazyModel], Sequence[Request]]]) -> None:
         """Takes later calls of `outputs`, which workers that are idle during a fit then compute ahead of time."""
@@ -125,7 +142,7 @@ class ResultCache:
         return content
 
     def _keys(self, models: Sequence[LazyModel], requests: Sequence[Request]) -> list[str]:
-        asked = _digest([tuple(request) for request in requests])
+        asked = _digest([request[:_FIELDS_IN_A_KEY] for request in requests])
         return [f"answers {self._name(model)} {asked}" for model in models]
 
     def _name(self, model: LazyModel) -> str:

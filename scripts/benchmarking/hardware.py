@@ -29,6 +29,11 @@ def describe(device):
     return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
 
 
+def fastest_dtype(device):
+    """A CPU without instructions for bfloat16 is several times faster in float32."""
+    return torch.bfloat16 if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
 def timed(work, device, repeats):
     """The quickest of a few runs."""
     times = []
@@ -44,7 +49,7 @@ def timed(work, device, repeats):
 def ceilings(device, is_rough=False):
     """Bytes moved and floating-point operations, per second."""
     side = 256 if is_rough else 8192 if device == "cuda" else 1536
-    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16)
+    matrix = torch.randn(side, side, device=device, dtype=fastest_dtype(device))
     source, target = torch.ones(2, 1 << (20 if is_rough else 28), device=device, dtype=torch.bfloat16)
     copying, multiplying = timed(lambda: target.copy_(source), device, 5), timed(lambda: matrix @ matrix.T, device, 5)
     return 2 * source.nbytes / copying, 2 * side**3 / multiplying

@@ -22,9 +22,9 @@ logging.disable(logging.WARNING)
 METHODS = ("dare_ties", "ties", "dare_linear", "task_arithmetic", "linear")
 # Each kind of work, and the batch size that lm-eval gets for it.
 WORK = {"choice": 64, "few_shot": 8, "perplexity": 1, "generation": 250, "long_generation": 64}
-ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply", "fit")
+ROWS = (*WORK, *METHODS[1:], "data_flow", "capped_choice", "capped_generation", "apply", "fit", "commands")
 # Seconds at 7B on an H100, by row: until the first candidate, for a candidate, and for its merge.
-TARGETS = {"choice": (45, 0.21, 0.04), "ties": (None, None, 0.06), "generation": (None, 3.6, None)}
+TARGETS = {"choice": (45, 0.2, 0.04), "ties": (None, None, 0.06), "generation": (None, 2.6, None)}
 FIT_TARGET = 180
 MERGEKIT_YAML = [sys.executable, "-m", "mergekit.scripts.run_yaml"]
 
@@ -34,7 +34,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--size", default="135m", choices=["tiny", "135m", "1b", "7b"])
     add("--family", choices=["qwen3_5_text", "gemma4_text", "gpt_oss"], help="at about 135M, in place of Llama")
-    add("--recipe", type=Path, help="time this one-stage recipe, whole, and not random models")
+    add("--recipe", type=Path, help="time this one-stage recipe, or with `--rows commands` any recipe")
     add("--workers", type=int, help="with --recipe: time so many workers against one, at one thread each")
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--no-peer", nargs="+", choices=ROWS, default=[], help="rows for which the peers would take too long")
@@ -83,7 +83,9 @@ class Benchmark:
         workloads.write_tasks(self.scratch / "tasks", tokenizer, arguments.scale)
         for row in arguments.rows:
             try:
-                {"apply": partial(self.apply, None), "fit": self.fit}.get(row, self.candidate)(row)
+                {"apply": partial(self.apply, None), "fit": self.fit, "commands": self.commands}.get(
+                    row, self.candidate
+                )(row)
             except RuntimeError as error:
                 self.failures[row] = str(error)
                 self.save()
@@ -136,20 +138,32 @@ class Benchmark:
             notes = "; ".join([notes, *(line for line in log if "slower" in line or "Out of memory" in line)])
             peers = [] if row.startswith("capped") else [peer_score] if row == "data_flow" else [peer_merge, peer_score]
             self.add(row, f"{row} candidate".replace("_", " "), seconds, floor, peers, notes)
+            if merging and row in WORK:
+                self.add(row, "its scoring alone", seconds - merging, score_floor, [peer_score])
 
-    def fit(self, row):
-        """Times a search up to the end of its fit, for three tasks of prompts alone."""
-        from benchmarking import ours
-
+    def prompts_recipe(self, holdout, **keys):
+        """Writes a recipe with three tasks of prompts alone."""
         base, *sources = self.models
         tasks = [{"name": name, "data": f"tasks/{name}.jsonl", "prompt": "text", "teacher": name} for name in sources]
         recipe = {"base": str(self.models[base]), "models": {name: str(self.models[name]) for name in sources}}
-        recipe |= {
-            "fitness": {"tasks": tasks, "holdout": 0},
-            "stages": [{"name": "timed", "space": "parameters", "candidates": 1}],
-        }
-        path, folder = self.scratch / "fit.yaml", self.scratch / row
-        path.write_text(yaml.safe_dump(recipe))
+        path = self.scratch / "prompts.yaml"
+        path.write_text(yaml.safe_dump(recipe | {"fitness": {"tasks": tasks, "holdout": holdout}} | keys))
+        return path
+
+    def commands(self, row):
+        from benchmarking.commands import time_commands
+
+        options = ["--max-memory", self.arguments.max_memory] if self.arguments.max_memory else []
+        recipe = self.arguments.recipe or self.prompts_recipe(holdout=0.2)
+        for name, seconds, notes in time_commands(recipe, list(self.models.values())[1:], self.scratch, options):
+            self.add(row, name, seconds, None, [], notes)
+
+    def fit(self, row):
+        """Times a search up to the end of its fit."""
+        from benchmarking import ours
+
+        stages = [{"name": "timed", "space": "parameters", "candidates": 1}]
+        path, folder = self.prompts_recipe(holdout=0, stages=stages), self.scratch / row
         options = ["--max-memory", self.arguments.max_memory] if self.arguments.max_memory else []
         command = [*ours.EVOMERGE, "search", path, "--out", folder, "--workers", 1, *options]
         run = ours.run(command, folder.with_suffix(".log"), folder / "warm_start.jsonl", enough=1)
@@ -172,13 +186,16 @@ class Benchmark:
         for name, source in open_sources(recipe.locations, recipe.base).items():  # mergekit wants full checkpoints
             alone, materializer = Sources({name: source}, Output()), Materializer(choose_device("cpu"), source.dtype)
             export(alone, alone.models[name], materializer, self.models[name])
-        run, seconds, _ = ours.search(self.arguments.recipe, self.scratch / "run")
+        if self.arguments.rows == ["commands"]:
+            return self.commands("commands")
+        run, seconds, merging = ours.search(self.arguments.recipe, self.scratch / "run")
         tasks, method = [task.name for task in recipe.fitness.tasks], recipe.resolved_stages()[0].method
         peers = [
             ("merge_seconds", self.peer_config(method), self.device, 2),
             ("score_seconds", self.scratch / "run" / "model", recipe.fitness.task_path, tasks, 64, self.device, 2),
         ]
         self.add("choice", "candidate", seconds, None, peers, f"first candidate after {run.first_line:.0f} s")
+        self.add("choice", "its scoring alone", seconds - (merging or 0), None, peers[1:])
         self.add("choice", "whole run", run.seconds, None, [], f"host {run.host_bytes / 1e9:.1f} GB")
         self.apply(self.scratch / "run" / "merge.yaml", "apply", method)
 
@@ -208,7 +225,7 @@ class Benchmark:
 
     def add(self, row, name, seconds, floor, peers, notes=""):
         print(f"{name}: {_seconds(seconds)}; {notes}", file=sys.stderr, flush=True)
-        self.rows.append((name, seconds, floor, peers if self.has_peer(row) else [], notes))
+        self.rows.append((name, seconds, floor, [] if row in self.arguments.no_peer else peers, notes))
         self.save()
 
     def has_peer(self, row):
@@ -216,6 +233,7 @@ class Benchmark:
 
     def time_peers(self):
         jobs = {repr(job): job for row in self.rows for job in row[3] if isinstance(job, tuple)}
+        jobs = {key: job for key, job in jobs.items() if job[0] != "merge_seconds" or find_spec("mergekit")}
         for key, seconds in zip(jobs, self.apart([(_peer, *job) for job in jobs.values()]), strict=True):
             self.peer_seconds[key] = seconds
             self.save()
@@ -241,7 +259,7 @@ class Benchmark:
             cells = name, _seconds(seconds), _seconds(floor), " + ".join(map(_seconds, parts)), ratio, notes
             lines.append(f"| {' | '.join(cells)} |")
         if not find_spec("mergekit"):
-            lines.append("\nThe peers are not timed, because mergekit is not installed.")
+            lines.append("\nmergekit is not timed, because it is not installed.")
         lines += [f"\n`{row}` failed:\n\n```\n{error}\n```" for row, error in self.failures.items()]
         lines += [f"\nThe profile of `{row}`:\n\n```\n{profile}\n```" for row, profile in self.profiles.items()]
         return "\n".join(lines)

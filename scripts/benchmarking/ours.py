@@ -1,6 +1,7 @@
 """Timing evomerge, always as a user runs it: a command in a process of its own."""
 
 import json
+import re
 import shutil
 import signal
 import statistics
@@ -23,6 +24,7 @@ class Measured:
     host_bytes: int  # the peak resident set, mapped files included
     gpu_bytes: int
     first_line: float | None  # when the watched file got its first line
+    phases: dict[str, tuple[float, int]]  # the seconds and the peak resident set of each, by its title in the log
 
 
 def run(command, log, watched=None, enough=None, before_stopping=lambda process, first_line: None):
@@ -30,9 +32,13 @@ def run(command, log, watched=None, enough=None, before_stopping=lambda process,
     began, host, gpu, first_line, lines = time.perf_counter(), 0, 0, None, 0
     with log.open("w") as output:
         process = psutil.Popen([str(part) for part in command], stdout=output, stderr=subprocess.STDOUT)
+    phases, looked = {}, began
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            host = max(host, process.memory_info().rss)
+            host = max(host, resident := process.memory_info().rss)
+            title, before, looked = _phase(log), looked, time.perf_counter()
+            seconds, peak = phases.get(title, (0, 0))
+            phases[title] = seconds + looked - before, max(peak, resident)
         lines = watched.read_text().count("\n") if watched and watched.exists() else 0
         first_line = first_line or (time.perf_counter() - began if lines else None)
         if enough and lines >= enough:
@@ -44,7 +50,13 @@ def run(command, log, watched=None, enough=None, before_stopping=lambda process,
         time.sleep(0.02)
     if process.returncode and not (enough and lines >= enough):
         raise RuntimeError(f"{command} failed:\n{log.read_text()[-3000:]}")
-    return Measured(time.perf_counter() - began, host, gpu, first_line)
+    return Measured(time.perf_counter() - began, host, gpu, first_line, phases)
+
+
+def _phase(log):
+    """A phase's title is a line that begins in lower case, and is no sentence and no count of progress."""
+    titles = re.findall(r"^(?!.*/s, )([a-z].*\w)$", log.read_text(errors="replace"), re.M)
+    return titles[-1] if titles else "imports"
 
 
 def search(recipe, folder, options=(), enough=None, wants_profile=None):

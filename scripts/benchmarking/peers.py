@@ -4,24 +4,24 @@ import time
 from functools import cache
 
 import lm_eval
-import mergekit.plan
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from mergekit.architecture import get_architecture_info
-from mergekit.config import MergeConfiguration
-from mergekit.graph import Executor
-from mergekit.io.tasks import LoaderCache
-from mergekit.options import MergeOptions
 from transformers import AutoConfig
 
-from benchmarking.hardware import timed
-
-# mergekit 0.1.5 cannot plan in memory under current pydantic unless this class skips validation.
-mergekit.plan.ReturnTensor = mergekit.plan.ReturnTensor.model_construct
+from benchmarking.hardware import fastest_dtype, timed
 
 
 def merge_seconds(config, device, repeats):
+    import mergekit.plan
+    from mergekit.architecture import get_architecture_info
+    from mergekit.config import MergeConfiguration
+    from mergekit.graph import Executor
+    from mergekit.io.tasks import LoaderCache
+    from mergekit.options import MergeOptions
+
+    # mergekit 0.1.5 cannot plan in memory under current pydantic unless this class skips validation.
+    mergekit.plan.ReturnTensor = getattr(mergekit.plan.ReturnTensor, "model_construct", mergekit.plan.ReturnTensor)
     config, options = MergeConfiguration.model_validate(config), MergeOptions(device=device, quiet=True, random_seed=0)
     LoaderCache().setup(options)
     architecture = get_architecture_info(config, options)
@@ -51,4 +51,4 @@ def score_seconds(model, task_path, tasks, batch_size, device, repeats):
 
 @cache
 def _model(path, device):
-    return HFLM(str(path), device=device, dtype="bfloat16")
+    return HFLM(str(path), device=device, dtype=fastest_dtype(device))

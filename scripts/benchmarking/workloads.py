@@ -72,7 +72,13 @@ def write_tasks(folder, tokenizer, scale):
     ask = {"doc_to_text": "Message:{{text}}\nAnswer:", "doc_to_target": "label"}
     choose = ask | {"output_type": "multiple_choice", "metric_list": _metric("acc")}
     write = ask | {"output_type": "generate_until", "doc_to_target": "{{label}}", "metric_list": _metric("exact_match")}
-    sampled = {"until": [rare], "max_gen_toks": 4000, "do_sample": True, "temperature": 1.0, "top_k": 0}
+    sampled = {
+        "until": [rare],
+        "max_gen_toks": int(min(4000, 64 + 4000 * scale)),
+        "do_sample": True,
+        "temperature": 1.0,
+        "top_k": 0,
+    }
     shots = {"num_fewshot": 16, "fewshot_split": "train", "fewshot_config": {"sampler": "first_n"}}
     perplexity = _metric("word_perplexity", "weighted_perplexity", False)
     tasks = {

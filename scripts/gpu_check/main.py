@@ -72,7 +72,18 @@ def run_benchmark(commands, arguments, scratch, show):
         made_up_tokenizer(1024 if arguments.rehearse else 49152).save_pretrained(scratch / "tokenizer")
         table = scratch / "benchmark.md"
         command = [ROOT / "scripts" / "benchmark", "--size", size, "--tokenizer", scratch / "tokenizer"]
-        command += ["--folders", *folders, "--rows", "choice", "ties", "generation", "fit", "--out", table]
+        command += [
+            "--folders",
+            *folders,
+            "--rows",
+            "choice",
+            "ties",
+            "generation",
+            "fit",
+            "long_generation",
+            "--out",
+            table,
+        ]
         command += ["--profile", "all", "--scale", 0.02] if arguments.rehearse else ["--profile", "misses"]
 
         def so_far():

@@ -22,7 +22,7 @@ def generate(
     texts: list[Completion | None] = [None] * len(requests)
 
     def kind(index: int) -> str:
-        return repr(requests[index]._replace(prompt=(), seed=0))
+        return repr(requests[index]._replace(prompt=(), seed=0, draft=()))
 
     for _, indices in groupby(sorted(range(len(requests)), key=kind), kind):
         lengths = {index: requests[index].length for index in indices}

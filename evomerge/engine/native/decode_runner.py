@@ -50,7 +50,7 @@ class DecodeRunner:
         self._tokens = torch.zeros(slots + 1, length, dtype=torch.long, device=device)
         self._rows = torch.zeros(slots + 1, length, dtype=torch.int32, device=device)
         self._uniform = torch.zeros(slots + 1, length, device=device)
-        self._is_finite = torch.zeros(slots + 1, dtype=torch.bool, device=device)
+        self._is_finite = torch.zeros(self._padded(slots), dtype=torch.bool, device=device)
         self._batch = torch.zeros(2, self._padded(slots), dtype=torch.long, device=device)  # slots and positions
         self._graphs = graphs
 
@@ -80,10 +80,15 @@ class DecodeRunner:
         """Drops the references to the model's weights, so that their memory can be reused."""
         del self._model
 
+    def propose(self, slots: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> None:
+        """Writes draft tokens into their slots. A step that lists a slot at each of its positions then checks them."""
+        where = (upload(each, self._layerwise.device) for each in (slots, positions))
+        self._tokens[*where] = upload(tokens, self._layerwise.device)
+
     def decode(self, slots: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Runs one decode step for each column of `rows`, which are the KV cache rows to write to.
 
-        Returns the new tokens, and for each sequence whether its largest logit was always finite, so never NaN.
+        Returns the new tokens, and for each line whether its largest logit was always finite, so never NaN.
         """
         device, count, steps = self._layerwise.device, *rows.shape
         size = self._padded(count)
@@ -98,7 +103,7 @@ class DecodeRunner:
                 self._graphs.run(size, lambda: self._step(size, self.length))
             else:
                 self._step(size, ((int(positions.max()) + step) // KEY_STEP + 1) * KEY_STEP)
-        return self._tokens[lines, columns + 1].cpu().numpy(), self._is_finite[lines[:, 0]].cpu().numpy()
+        return self._tokens[lines, columns + 1].cpu().numpy(), self._is_finite[:count].cpu().numpy().copy()
 
     def _padded(self, count: int) -> int:
         if self._layerwise.device.type == "cuda":
@@ -119,5 +124,5 @@ class DecodeRunner:
         logits = layerwise.compute_logits(model.exit, hidden[0])
         chosen = model.sampler.sample(logits, self._tokens, slots, positions, self._uniform[slots, positions])
         self._tokens[slots, positions + 1] = chosen
-        self._is_finite[slots] &= logits.amax(-1).isfinite()
+        self._is_finite[:size] &= logits.amax(-1).isfinite()
         positions += slots != self.slots

@@ -5,14 +5,17 @@ prefilled again later.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
+from evomerge.engine.memory_plan import WORTH_PACKING
 from evomerge.engine.native.decode_runner import BoundModel, DecodeRunner
+from evomerge.engine.native.drafting import NgramDrafter
 from evomerge.engine.native.kv_cache import KVCache
 from evomerge.engine.native.prefill import prefill
 from evomerge.engine.native.sampler import Sampler
@@ -24,13 +27,15 @@ from evomerge.merge.lazy import LazyModel
 
 # The most decode steps between stop checks. A check leaves a GPU idle, but steps past a sequence's end are wasted.
 _LONGEST_BURST = {"cpu": 1, "cuda": 16}
-_WORTH_PACKING = 24  # decode steps
+# The most lines of a step that checks drafts. A GPU has none, because it would have to wait for each step's result.
+_LINES_WITH_DRAFTS = {"cpu": 128, "cuda": 0}
 _HEADROOM = 64  # KV cache rows that each sequence must be able to grow by before another is admitted
 
 
 @dataclass(eq=False)
 class _Sequence:
     request: GenerateRequest
+    drafter: NgramDrafter
     output: list[int] = field(default_factory=list)
     is_finite: bool = True
     slot: int = 0
@@ -54,6 +59,9 @@ class _Sequence:
         return np.random.default_rng(self.request.seed).random(count, np.float32)
 
 
+_Decoded = tuple[_Sequence, np.ndarray, list[int], bool]  # its new rows and tokens, and whether the logits were finite
+
+
 class Scheduler:
     """Runs prefill and decode for requests that share one sampler. Creating it queues the first prefill.
 
@@ -73,7 +81,7 @@ class Scheduler:
         self._weights, self._model, self._sampler = weights, model, sampler
         self._cache, self._decode_runner, self._stop_checker = cache, decode_runner, stop_checker
         self._plan = weights.weight_cache.plan
-        self._sequences = [_Sequence(request) for request in requests]
+        self._sequences = [_Sequence(request, NgramDrafter(request)) for request in requests]
         self._waiting = deque(sorted(self._sequences, key=lambda sequence: sequence.request.prompt))
         self._running: list[_Sequence] = []
         layers = [weights.layer(each) if weights.holds(each) else partial(weights.layer, each) for each in model.layers]
@@ -99,9 +107,7 @@ class Scheduler:
         linears, steps = self._weights.layerwise.packed_linears, max(each.remaining for each in self._sequences)
         are_held = all(map(self._weights.holds, self._model.layers))
         return (
-            linears.in_use()
-            if linears and self._plan.packed and are_held and steps >= _WORTH_PACKING
-            else nullcontext()
+            linears.in_use() if linears and self._plan.packed and are_held and steps >= WORTH_PACKING else nullcontext()
         )
 
     def _admit(self) -> None:
@@ -157,18 +163,43 @@ class Scheduler:
         steps = min(_LONGEST_BURST[self._plan.device.type], 2 + done // 4, *(s.remaining for s in self._running))
         while self._cache.num_free_rows < steps * len(self._running):
             self._preempt(self._running[-1])
-        batch = list(self._running)
-        rows = self._cache.free_rows(steps * len(batch)).reshape(len(batch), steps)
-        self._cache.hold(rows)
-        slots, positions = np.array([(sequence.slot, len(sequence.rows)) for sequence in batch]).T.copy()
-        tokens, finite = self._decode_runner.decode(slots, positions, rows)
-        for sequence, new_rows, new_tokens, is_finite in zip(batch, rows, tokens.tolist(), finite, strict=True):
-            sequence.rows, sequence.is_finite = np.concatenate([sequence.rows, new_rows]), is_finite
+        batch, drafts = list(self._running), self._drafts() if steps == 1 else []
+        results = self._verify(batch, drafts) if any(drafts) else self._advance(batch, steps)
+        for sequence, new_rows, new_tokens, is_finite in results:
+            sequence.rows, checked = np.concatenate([sequence.rows, new_rows]), len(sequence.output)
+            self._cache.hold(new_rows)
             sequence.output += new_tokens
-            length = self._stop_checker.finished_length(sequence.request, sequence.output, len(sequence.output) - steps)
+            length = self._stop_checker.finished_length(sequence.request, sequence.output, checked)
+            sequence.is_finite = is_finite
             if length is not None or not is_finite:
                 sequence.output = sequence.output[:length]
                 self._free(sequence)
+
+    def _advance(self, batch: list[_Sequence], steps: int) -> Iterator[_Decoded]:
+        rows = self._cache.free_rows(steps * len(batch)).reshape(len(batch), steps)
+        slots, positions = np.array([(sequence.slot, len(sequence.rows)) for sequence in batch]).T.copy()
+        tokens, finite = self._decode_runner.decode(slots, positions, rows)
+        return zip(batch, rows, tokens.tolist(), finite, strict=True)
+
+    def _drafts(self) -> list[list[int]]:
+        """Returns the tokens to check for each running sequence, as many as a step has room for."""
+        lines = min(_LINES_WITH_DRAFTS[self._plan.device.type], self._decode_runner.slots, self._cache.num_free_rows)
+        if (most := lines // len(self._running) - 1) < 1:
+            return []
+        return [each.drafter.propose(each.output, min(most, each.remaining - 1)) for each in self._running]
+
+    def _verify(self, batch: list[_Sequence], drafts: list[list[int]]) -> Iterator[_Decoded]:
+        """Takes one step with a line for each draft token, and keeps tokens up to the first that was not proposed."""
+        counts = np.array([1 + len(draft) for draft in drafts])
+        slots = np.repeat([sequence.slot for sequence in batch], counts)
+        positions = np.concatenate([len(each.rows) + np.arange(n) for each, n in zip(batch, counts, strict=True)])
+        starts, rows = counts.cumsum() - counts, self._cache.free_rows(len(slots))
+        self._decode_runner.propose(np.delete(slots, starts), np.delete(positions, starts), np.array([*chain(*drafts)]))
+        tokens, finite = self._decode_runner.decode(slots, positions, rows[:, None])
+        for sequence, draft, start in zip(batch, drafts, starts, strict=True):
+            chosen = tokens[start : start + 1 + len(draft), 0].tolist()
+            kept = slice(start, start + 1 + common_prefix_length(draft, chosen))
+            yield sequence, rows[kept], tokens[kept, 0].tolist(), all(finite[kept])
 
     def _preempt(self, sequence: _Sequence) -> None:
         """Frees a sequence's rows, and queues it to be prefilled again."""
