@@ -55,6 +55,7 @@ def apply(
     out: AnyPath,
     *,
     sources: Mapping[str, AnyPath] | None = None,
+    scale: Mapping[str, float] | None = None,
     adapter: bool = False,
     rank: int | None = None,
     max_error: float = MAX_ERROR,
@@ -63,8 +64,8 @@ def apply(
 ) -> Applied:
     """Builds a saved merge, a run folder's merge or a mergekit config, as a checkpoint or an adapter.
 
-    `sources` maps the name of a source model that has moved to its new folder. An adapter that would miss more than
-    `max_error` of the merge's change to the base is refused.
+    `sources` maps the name of a source model that has moved to its new folder, and `scale` to a factor on its
+    merge weights. An adapter that would miss more than `max_error` of the merge's change to the base is refused.
     """
     if rank is not None and (not adapter or rank < 1):
         raise InputError("--rank must be at least 1, and needs --adapter")
@@ -72,7 +73,7 @@ def apply(
 
     with logging_to_stderr(quiet):
         moved = {name: Path(folder) for name, folder in (sources or {}).items()}
-        return run_apply(Path(merge), Path(out), moved, adapter, rank, max_error, device)
+        return run_apply(Path(merge), Path(out), moved, scale or {}, adapter, rank, max_error, device)
 
 
 def run_folder(recipe: Path | Mapping[str, Any], out: AnyPath | None) -> Path:

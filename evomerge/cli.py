@@ -3,13 +3,14 @@
 import gc
 import io
 import json
-import logging
 import os
 import shlex
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -19,24 +20,35 @@ from typer import Argument, Option
 
 from evomerge import api
 from evomerge.errors import InputError
-from evomerge.logs import logging_to_stderr
+from evomerge.logs import logging_to_stderr, quiet_libraries
 from evomerge.runtime.options import Options, in_bytes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-_QUIET_LIBRARIES = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe, or a mergekit-evolve config.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the GPUs, if there are any.")]
 MaxMemory = Annotated[str | None, Option(metavar="SIZE", help="The most to use on each device, such as 24GB.")]
 Workers = Annotated[int | None, Option(help="Processes that score candidates.", show_default="one for each GPU")]
 TaskPath = Annotated[Path | None, Option(help="A folder of lm-eval task files, in place of the recipe's.")]
+SavedMerge = Annotated[Path, Argument(help="A merge.yaml, the folder that holds one, or a mergekit config.")]
+Moved = Annotated[list[str] | None, Option(metavar="NAME=FOLDER", help="Where a source lies now.")]
+Scale = Annotated[list[str] | None, Option(metavar="NAME=FACTOR", help="Multiply a source's merge weights.")]
 AllowCode = Annotated[bool, Option("--allow-code-execution", help="Allow tasks that execute what the model writes.")]
+
+
+def _by_name[T](pairs: list[str] | None, parse: Callable[[str], T], option: str, form: str) -> dict[str, T]:
+    try:
+        return {name: parse(value) for name, value in (pair.split("=", 1) for pair in pairs or [])}
+    except ValueError:
+        raise typer.BadParameter(f"write it as NAME={form}", param_hint=option) from None
+
+
+def _folders(pairs: list[str] | None) -> dict[str, Path]:
+    return _by_name(pairs, Path, "--source", "FOLDER")
+
+
+def _factors(pairs: list[str] | None) -> dict[str, float]:
+    return _by_name(pairs, float, "--scale", "FACTOR, such as maths=1.2")
 
 
 def _print_version(asked: bool) -> None:
@@ -121,9 +133,10 @@ def search(
 
 @app.command()
 def apply(
-    merge: Annotated[Path, Argument(help="A merge.yaml, the folder that holds one, or a mergekit config.")],
+    merge: SavedMerge,
     out: Annotated[Path, Option(help="A new folder for the result.")],
-    source: Annotated[list[str] | None, Option(metavar="NAME=FOLDER", help="Where a source lies now.")] = None,
+    source: Moved = None,
+    scale: Scale = None,
     adapter: Annotated[bool, Option("--adapter", help="Write a PEFT adapter for the base.")] = False,
     rank: Annotated[int | None, Option(help="The adapter's highest rank.", show_default="exact, or else 32")] = None,
     max_error: Annotated[
@@ -132,14 +145,43 @@ def apply(
     device: Device = None,
 ) -> None:
     """Build a saved merge or a mergekit config. It needs no task, no GPU and little memory."""
-    if not all("=" in pair for pair in source or []):
-        raise typer.BadParameter("write it as NAME=FOLDER", param_hint="--source")
-    moved = {name: folder for name, _, folder in (pair.partition("=") for pair in source or [])}
-    applied = api.apply(merge, out, sources=moved, adapter=adapter, rank=rank, max_error=max_error, device=device)
+    applied = api.apply(
+        merge, out, sources=_folders(source), scale=_factors(scale), adapter=adapter, rank=rank, max_error=max_error,
+        device=device,
+    )  # fmt: skip
     if applied.error and applied.worst_error:
         module, worst = applied.worst_error
         print(f"The adapter misses {applied.error:.1%} of the merge's change to the base, and {worst:.1%} in {module}.")
     print(f"The {'model' if not adapter else 'adapter' if applied.error else 'adapter, which is exact,'} is in {out}.")
+
+
+@app.command()
+def ask(
+    merge: SavedMerge,
+    prompts: Annotated[list[str] | None, Argument(metavar="PROMPT...")] = None,
+    file: Annotated[Path | None, Option(help="Prompts: one a line, or a table's column `prompt`.")] = None,
+    chat: Annotated[bool | None, Option(help="Use the chat template.", show_default="if there is one")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.", show_default="128")] = None,
+    until: Annotated[list[str] | None, Option(metavar="TEXT", help="End an answer at this text.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print [{prompt, answers}] and nothing else.")] = False,
+    source: Moved = None,
+    scale: Scale = None,
+    device: Device = None,
+    max_memory: MaxMemory = None,
+) -> None:
+    """Print the answers of a merge, its sources and their base, side by side."""
+    options, moved, factors = Options(device, in_bytes(max_memory)), _folders(source), _factors(scale)
+    from evomerge.commands import ask as command
+    from evomerge.run.terminal import print_answers
+
+    if not (prompts := [*(prompts or []), *(command.read_prompts(file) if file else [])]):
+        raise InputError("give a prompt, or a --file that has some")
+    question = command.Question(prompts, chat, max_tokens, [each for each in until or [] if each])
+    answered = list(zip(prompts, command.ask(merge, question, moved, factors, options), strict=True))
+    if as_json:
+        return print(json.dumps([{"prompt": prompt, "answers": answers} for prompt, answers in answered]))
+    for prompt, answers in answered:
+        print_answers(prompt, answers)
 
 
 @app.command("eval")
@@ -150,26 +192,32 @@ def evaluate(
     ],
     holdout: Annotated[bool, Option("--holdout", help="Score the held-out documents instead.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print {model: {task: score}} and nothing else.")] = False,
+    scale: Scale = None,
     device: Device = None,
     max_memory: MaxMemory = None,
     task_path: TaskPath = None,
     allow_code_execution: AllowCode = False,
 ) -> None:
-    """Score models on every document of the recipe's tasks that is not held out."""
-    options = Options(device, in_bytes(max_memory), allow_code_execution)
+    """Score and compare models, on every document of the recipe's tasks that is not held out."""
+    options, factors = Options(device, in_bytes(max_memory), allow_code_execution), _factors(scale)
     from evomerge.recipe.loading import open_recipe
 
     settings = open_recipe(recipe, task_path).validated()
     from evomerge.commands.eval import score_models
+    from evomerge.fitness.verdict import compare_models
     from evomerge.run.history import to_json
-    from evomerge.run.terminal import print_scores
+    from evomerge.run.terminal import print_comparison
 
     with redirect_stdout(sys.stderr):
-        scores = score_models(settings, models, options, holdout)
+        evaluations = score_models(settings, models, options, holdout, factors)
     if as_json:
-        print(to_json(scores))
-    else:
-        print_scores(scores)
+        return print(to_json({model: each.scores for model, each in evaluations.items()}))
+    batches = [result.batch for result in evaluations[models[0]].tasks]
+    print_comparison(
+        json.loads(to_json([*map(asdict, compare_models(evaluations))])),
+        {batch.task.name: batch.task.metric for batch in batches},
+        {batch.task.name: len(batch.documents) for batch in batches},
+    )
 
 
 @app.command()
@@ -197,10 +245,7 @@ def main() -> None:
     """Runs the command line, and prints an `InputError` as a message with exit status 1 instead of a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an unencodable name must not stop the result's printing
-    os.environ.update(_QUIET_LIBRARIES | os.environ.copy())
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    quiet_libraries()
     # torch and transformers create a million long-lived objects, which the garbage collector would rescan often.
     gc.set_threshold(100_000)
     try:

@@ -1,11 +1,22 @@
 """Sends the package's log to stderr while a command runs, and warns once when a fast path falls back."""
 
 import logging
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from evomerge.errors import first_line
+
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 class _ToStderr(logging.Handler):
@@ -28,6 +39,15 @@ def logging_to_stderr(quiet: bool = False) -> Iterator[None]:
     finally:
         log.handlers, log.propagate = handlers, propagates
         log.setLevel(level)
+
+
+def quiet_libraries() -> None:
+    """Turns off the libraries' progress bars and warnings for this process. It must come before they are imported."""
+    os.environ.update(_QUIET_LIBRARIES | os.environ.copy())
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # it looks for CUDA even to compile for a CPU
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", module=r"(torch|triton|transformers|lm_eval|datasets|huggingface_hub)\b")
 
 
 _announced: set[str] = set()

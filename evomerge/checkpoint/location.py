@@ -161,10 +161,11 @@ def _hash_piece(path: Path, start: int) -> bytes:
 def _download(repository: str, revision: str | None, wanted: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    from evomerge.checkpoint.download_progress import logging_tqdm
+
+    patterns: dict[str, Any] = {"allow_patterns": [*wanted], "ignore_patterns": _NESTED_WEIGHTS}
     try:
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=[*wanted], ignore_patterns=_NESTED_WEIGHTS)
-        )
+        return Path(snapshot_download(repository, revision=revision, tqdm_class=logging_tqdm(repository), **patterns))
     except errors.GatedRepoError as error:
         raise InputError(f"{repository} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:

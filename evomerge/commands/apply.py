@@ -13,16 +13,19 @@ from evomerge.merge.export import export
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.materializer import Materializer
 from evomerge.merge.saved import SavedMerge
+from evomerge.merge.scaling import with_scaled_weights
 from evomerge.recipe.mergekit.config import MERGEKIT_KEY, MergekitConfig
 from evomerge.recipe.mergekit.merge import translate
 from evomerge.results import Applied
 from evomerge.run.model_card import model_card_files
+from evomerge.run.records import summary_of
 
 
 def apply(
     merge: Path,
     out: Path,
     moved: Mapping[str, Path],
+    scale: Mapping[str, float],
     adapter: bool,
     rank: int | None,
     max_error: float,
@@ -30,13 +33,14 @@ def apply(
 ) -> Applied:
     """Writes the merge to `out` as a checkpoint or an adapter. `moved` maps source names to their new folders."""
     check_unused(out)
-    chosen, graph = choose_device(device), open_merge(merge, moved)
+    chosen, graph = choose_device(device), with_scaled_weights(open_merge(merge, moved), scale)
     with error_context(f"cannot write {out}", OSError):
         if adapter:
             from evomerge.commands.apply_adapter import export_adapter
 
             return export_adapter(graph, chosen, out, rank, max_error)
-        export(graph.sources, graph.result, Materializer(chosen, graph.sources.dtype), out, model_card_files(graph))
+        card = model_card_files(graph, None if scale else summary_of(merge))
+        export(graph.sources, graph.result, Materializer(chosen, graph.sources.dtype), out, card)
     return Applied(out)
 
 

@@ -20,6 +20,7 @@ from evomerge.fitness.verdict import EQUIVALENCE
 from evomerge.optimize.phases.teach import MAX_TOKENS
 from evomerge.optimize.plan import SearchPlan
 from evomerge.recipe.recipe import Recipe
+from evomerge.run.terminal import printable
 from evomerge.runtime.launch import check_options, count_local_workers, local_plan
 from evomerge.runtime.options import Options
 
@@ -50,7 +51,7 @@ def check_recipe(validation: Validation[Recipe], options: Options) -> str:
     tokenizer_source = sources.output.tokenizer or sources.like
     notes.append(f"The result takes its config from '{sources.like}', and its tokenizer from '{tokenizer_source}'.")
     filled = to_yaml(recipe.with_defaults())
-    return filled + "".join(f"# {_printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
+    return filled + "".join(f"# {printable(line)}".rstrip() + "\n" for note in notes for line in note.split("\n"))
 
 
 def _describe_task(task: Task) -> Iterator[str]:
@@ -108,7 +109,8 @@ def _further_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
             ", and keeps its statistics on the host." if fit.offloads else "."
         )
     if memory.device.type == "cpu":  # this process holds the same libraries and documents as a search does
-        yield f"With its libraries, the search will peak at about {(peak + psutil.Process().memory_info().rss) / 1e9:.1f} GB."
+        peak += psutil.Process().memory_info().rss
+        yield f"With its libraries, the search will peak at about {peak / 1e9:.1f} GB."
 
 
 def _as_the_model_sees(document: Document) -> tuple[str, list[str]]:
@@ -155,7 +157,3 @@ def _sensitivity(all_tasks: Sequence[Task]) -> Iterator[str]:
         else "That is in standard deviations of the difference between two models on one document."
     )
     yield f"{unit} Four times the documents would halve it."
-
-
-def _printable(line: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)

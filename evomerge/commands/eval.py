@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,50 +13,80 @@ from evomerge.checkpoint.loading import open_sources
 from evomerge.checkpoint.location import Location, files_matching
 from evomerge.checkpoint.output import Output
 from evomerge.commands.apply import open_merge
+from evomerge.commands.local_evaluator import local_evaluator
 from evomerge.commands.prepare import task_loader
-from evomerge.engine.engine import start_engine
 from evomerge.errors import InputError
 from evomerge.fitness.baselines import evaluate_baselines
 from evomerge.fitness.evaluator import Baseline, Evaluator
-from evomerge.fitness.results import DocumentBatch
+from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Unchanged
+from evomerge.merge.scaling import with_scaled_weights
 from evomerge.merge.sources import Sources
 from evomerge.optimize.plan import workload_of
 from evomerge.recipe.recipe import Recipe
-from evomerge.runtime.clock import WorkClock
-from evomerge.runtime.codec import ModelCodec
-from evomerge.runtime.executor import LocalExecutor
-from evomerge.runtime.launch import local_plan
+from evomerge.run.records import run_folder_of, searched_keys
 from evomerge.runtime.options import Options
-from evomerge.runtime.result_cache import ResultCache
-from evomerge.runtime.sqlite_cache import SqliteCache
 
 log = logging.getLogger(__name__)
 
 
 def score_models(
-    recipe: Recipe, models: Sequence[str], options: Options, holdout: bool = False
-) -> dict[str, dict[str, float]]:
-    """Returns {model: {task: score}}. Each model is a name in the recipe, a folder, a hub id or a saved merge."""
+    recipe: Recipe, models: Sequence[str], options: Options, holdout: bool, scale: Mapping[str, float]
+) -> dict[str, Evaluation]:
+    """Returns each model's evaluation. A model is a name in the recipe, a folder, a hub id or a saved merge.
+
+    `scale` applies to the saved merges among them. All evaluations refer to the same documents, so they can be paired.
+    """
     if holdout and not recipe.fitness.holdout:
         raise InputError("--holdout: the recipe holds nothing out")
-    graphs = {model: _open(model, recipe) for model in models}
-    scores = {}
+    if scale and not any(map(_is_a_merge, map(Path, models))):
+        raise InputError("--scale needs a saved merge or a run folder among the models")
+    graphs = {model: _open(model, recipe, scale) for model in models}
+    evaluations: dict[str, Evaluation] = {}
     for model, graph in graphs.items():
         log.info("scoring %s", model)
-        scores[model] = _score(graph, recipe, options, holdout)
+        own = _score(graph, recipe, options, holdout)
+        evaluations[model] = _on_the_documents_of(next(iter(evaluations.values()), own), own, model)
+        _warn_if_searched(model, own)
         gc.collect()  # the next model's memory plan needs this one's memory back
-    return scores
+    return evaluations
 
 
-def _open(model: str, recipe: Recipe) -> MergeGraph:
-    path = Path(model)
+def _on_the_documents_of(first: Evaluation, own: Evaluation, model: str) -> Evaluation:
+    """Returns the evaluation with the first one's tasks. Each model loads its own, for its own tokenizer."""
+    for theirs, ours in zip(first.tasks, own.tasks, strict=True):
+        if [each.dedup_keys[0] for each in theirs.batch.documents] != [
+            each.dedup_keys[0] for each in ours.batch.documents
+        ]:
+            raise InputError(
+                f"{model} gets other documents of {ours.batch.task.name} than the first model; score it alone"
+            )
+    return replace(own, tasks=tuple(replace(b, batch=a.batch) for a, b in zip(first.tasks, own.tasks, strict=True)))
+
+
+def _warn_if_searched(model: str, evaluation: Evaluation) -> None:
+    if (folder := run_folder_of(Path(model))) is None:
+        return
+    if (keys := searched_keys(folder)) is None:
+        log.warning("%s does not record its documents. If it searched on these, its scores are no test.", model)
+        return
+    for task, documents, *_ in (result.batch for result in evaluation.tasks):
+        if count := sum(not keys.isdisjoint(each.dedup_keys) for each in documents):
+            share = f"{count} of these {len(documents)} documents of {task.name}"
+            log.warning("%s searched on %s, so its score there is no test.", model, share)
+
+
+def _is_a_merge(path: Path) -> bool:
     is_run_folder = (path / "merge.yaml").is_file() and not files_matching(path, ("*config.json",))
-    if path.suffix in (".yaml", ".yml") or path.is_file() or is_run_folder:
-        return open_merge(path, {})
+    return path.suffix in (".yaml", ".yml") or path.is_file() or is_run_folder
+
+
+def _open(model: str, recipe: Recipe, scale: Mapping[str, float]) -> MergeGraph:
+    if _is_a_merge(path := Path(model)):
+        return with_scaled_weights(open_merge(path, {}), scale)
     location = (
         recipe.locations[model] if model in recipe.locations and not path.exists() else Location.parse(model, Path())
     )
@@ -67,7 +98,7 @@ def _alone(location: Location, recipe: Recipe) -> MergeGraph:
     return MergeGraph.of(sources, [Unchanged(name="", model=str(location))])
 
 
-def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -> dict[str, float]:
+def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -> Evaluation:
     sources, tokenizer = graph.sources, graph.sources.template.tokenizer()
     tasks = task_loader(recipe, sources, tokenizer, options, datetime.now()).load(recipe.fitness)
     batches = [DocumentBatch(task, tuple(task.holdout if holdout else task.documents)) for task in tasks]
@@ -77,7 +108,7 @@ def _score(graph: MergeGraph, recipe: Recipe, options: Options, holdout: bool) -
         )
         gc.collect()
     evaluator = _evaluator(graph, tokenizer, tasks, options, {})
-    return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""].scores
+    return evaluate_baselines(evaluator, {"": Baseline(graph.result, None)}, batches)[""]
 
 
 def _ask_teacher(name: str, recipe: Recipe, tokenizer: Any, options: Options, batches: Sequence[DocumentBatch]) -> None:
@@ -94,8 +125,5 @@ def _ask_teacher(name: str, recipe: Recipe, tokenizer: Any, options: Options, ba
 def _evaluator(
     graph: MergeGraph, tokenizer: Any, tasks: Sequence[Task], options: Options, teachers: Mapping[str, Baseline]
 ) -> Evaluator:
-    sources, cache = graph.sources, SqliteCache()
-    plan = local_plan(sources, workload_of(tasks)._replace(model=graph.result), options)
-    executor = LocalExecutor(start_engine(sources, tokenizer, plan, bool(options.max_memory), may_compile=False))
-    executor.prefer([])  # each tensor is needed only once
-    return Evaluator(ResultCache(executor, ModelCodec(sources), cache, WorkClock(), may_shard=False), cache, teachers)
+    workload = workload_of(tasks)._replace(model=graph.result)
+    return local_evaluator(graph.sources, tokenizer, workload, options, teachers)

@@ -13,6 +13,7 @@ from evomerge.commands.prepare import PreparedSearch, disk_needed, prepare
 from evomerge.config.validation import Validation
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.settings import OWN_PROMPTS
+from evomerge.fitness.verdict import Outcome, Verdict
 from evomerge.merge.export import check_embeddings_finite, export
 from evomerge.optimize.callbacks import Callback, CallbackList
 from evomerge.optimize.pipeline import Pipeline, SearchResult
@@ -20,12 +21,12 @@ from evomerge.optimize.plan import SearchPlan
 from evomerge.recipe.recipe import Recipe
 from evomerge.results import Generation, Run
 from evomerge.run.fingerprints import fingerprints
-from evomerge.run.folder import RESULT, RunFolder
+from evomerge.run.folder import RESULT, SEARCHED, RunFolder
 from evomerge.run.history import to_json
 from evomerge.run.logger import RunLogger
 from evomerge.run.model_card import model_card_files
 from evomerge.run.report import REPORT, write_report
-from evomerge.run.result import front_file, summarise
+from evomerge.run.result import front_file, searched, summarise
 from evomerge.run.time_estimate import TimeEstimate
 from evomerge.runtime.clock import WorkClock
 from evomerge.runtime.codec import ModelCodec
@@ -98,6 +99,7 @@ def _run(
     result = _after_format_1(result, plan) if folder.start else result
     graph, text = result.graph, to_json(summarise(result, plan, time.monotonic() - began), indent=2) + "\n"
     files, summary = graph.to_saved().files() | {RESULT: text.encode(errors="backslashreplace")}, dict(json.loads(text))
+    files[SEARCHED] = to_json(searched(plan)).encode()
     for stage, front in result.fronts.items():
         for place, merge in enumerate(front):
             files |= merge.files(front_file(stage, place))
@@ -116,5 +118,10 @@ def _after_format_1(result: SearchResult, plan: SearchPlan) -> SearchResult:
         "The holdout is no clean test: this run went on from one of format 1, which divided your files otherwise. "
         "For a verdict, search again with another --out."
     )
-    verdict = result.verdict if result.verdict.word == "worse" else replace(result.verdict, word="inconclusive")
-    return replace(result, verdict=replace(verdict, sentence=f"{doubt} {verdict.sentence}"))
+
+    def doubted(verdict: Verdict) -> Verdict:
+        word: Outcome = "worse" if verdict.word == "worse" else "inconclusive"
+        return replace(verdict, word=word, sentence=f"{doubt} {verdict.sentence}")
+
+    points = {name: [each and doubted(each) for each in own] for name, own in result.front_verdicts.items()}
+    return replace(result, verdict=doubted(result.verdict), front_verdicts=points)

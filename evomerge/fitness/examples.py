@@ -1,12 +1,18 @@
 """Picks held-out documents on which the winning merge and its best rival scored differently, for the report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from lm_eval.models.utils import postprocess_generated_text
 
+from evomerge.engine.requests import Completion
 from evomerge.fitness.document import Document
+from evomerge.fitness.evaluator import Evaluator
 from evomerge.fitness.references import chosen_index, target_text
-from evomerge.fitness.results import TaskResult
+from evomerge.fitness.results import DocumentBatch, TaskResult
+from evomerge.merge.lazy import LazyModel
 
 _MAX_EXAMPLES, _MAX_CHARS = 5, 1500
 
@@ -29,6 +35,42 @@ class Comparison:
     losses: int
     won: list[Example]
     lost: list[Example]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Holds what the merge and its teacher wrote for one held-out prompt."""
+
+    task: str
+    prompt: str
+    teacher: str
+    teachers_answer: str
+    answer: str | None  # None if the merge gave NaN
+
+
+def sample_answers(evaluator: Evaluator, model: LazyModel, batches: Sequence[DocumentBatch]) -> list[Sample]:
+    """Has the model answer the first few documents of each task of prompts alone, whose metric has it write nothing."""
+    asked = [
+        (batch.task, document, document.teachers_answer, document.requests()[0][0])
+        for batch in batches
+        for document in batch.documents[:_MAX_EXAMPLES]
+        if document.teachers_answer
+    ]
+
+    def text(completion: Completion, request: Any) -> str:
+        return shortened(postprocess_generated_text(completion.text, list(request.stops), None))
+
+    answers = evaluator.generate(model, [request for *_, request in asked])
+    return [
+        Sample(
+            task.name,
+            shortened(document.prompt),
+            str(task.settings.teacher),
+            text(theirs, request),
+            text(ours, request) if ours else None,
+        )
+        for (task, document, theirs, request), ours in zip(asked, answers, strict=True)
+    ]
 
 
 def compare_documents(winner: TaskResult, rival: TaskResult) -> Comparison:

@@ -13,7 +13,7 @@ _SHORTFALL_PENALTY = 2.0
 class Objective:
     """Turns an evaluation into a fitness: the weighted mean of normalised scores, less a penalty for missed floors."""
 
-    def __init__(self, tasks: Sequence[Task], baselines: Mapping[str, Evaluation]) -> None:
+    def __init__(self, tasks: Sequence[Task], baselines: Mapping[str, Evaluation], has_floors: bool = True) -> None:
         """Takes the source models' metric results as `baselines`. The best of them sets each task's scale."""
         self._anchors: dict[Task, float] = {}
         self.floors: dict[Task, float] = {}
@@ -22,7 +22,7 @@ class Objective:
             finite = [score for score in scores.values() if math.isfinite(score)]
             self._anchors[task] = max(finite, key=lambda score: task.sign * score, default=1.0)
             floor = task.settings.at_least
-            if floor is not None:
+            if floor is not None and has_floors:
                 relative = isinstance(floor, SourceFloor)
                 self.floors[task] = scores[floor.source] - task.sign * floor.minus if relative else floor  # type: ignore[union-attr,assignment]
 

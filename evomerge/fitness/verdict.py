@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import Literal, NamedTuple
 
 from evomerge.errors import InputError
@@ -17,6 +18,10 @@ from evomerge.fitness.task import Task
 EQUIVALENCE = 0.05  # "no different" needs the whole interval to lie within this much fitness of zero
 Outcome = Literal["better", "no different", "worse", "inconclusive"]
 Status = Literal["held", "missed", "cannot tell"]
+
+
+class NotFinite(InputError):
+    """Signals that the model to be judged has a score that is NaN or infinite."""
 
 
 class Difference(NamedTuple):
@@ -81,7 +86,7 @@ def compute_verdict(
     """
     for task, score in winner.scores.items():
         if not math.isfinite(score):
-            raise InputError(
+            raise NotFinite(
                 f"the search failed: its winner scores {score} on the held-out documents of {task}, so no model is "
                 "written. A source may hold NaN or infinity, or overflow in the output's dtype"
             )
@@ -115,6 +120,14 @@ def compute_verdict(
         },
         plain_on_selection={name: result.scores for name, result in plain.items()},
     )  # fmt: skip
+
+
+def compare_models(evaluations: Mapping[str, Evaluation]) -> list[ModelScores]:
+    """Returns a row for each model, with the first one's lead over each of the others on the same documents."""
+    first, *_ = evaluations.values()
+    objective = Objective([result.batch.task for result in first.tasks], evaluations, has_floors=False)
+    head, *rest = starmap(_Evidence(first, evaluations, objective).row, evaluations.items())
+    return [replace(head, differences={}, overall=None), *rest]
 
 
 class _Evidence:

@@ -30,6 +30,9 @@ class Callback:
     def on_candidate(self, line: dict[str, Any]) -> None:
         """Is called with each line of history.jsonl."""
 
+    def on_comparison(self, line: dict[str, Any]) -> None:
+        """Is called with each line of progress.jsonl: a phase's gain, or a fitness on the validation documents."""
+
     def on_generation_end(self) -> None:
         """Is called after a generation's last candidate."""
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +12,12 @@ from evomerge.checkpoint.output import Output
 from evomerge.errors import InputError, error_context
 from evomerge.fitness.baselines import anticipate_baselines, check_cut_off, evaluate_baselines
 from evomerge.fitness.evaluator import Evaluator
+from evomerge.fitness.examples import Sample, sample_answers
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import DocumentBatch
-from evomerge.fitness.verdict import Verdict, compute_verdict
+from evomerge.fitness.verdict import NotFinite, Verdict, compute_verdict
 from evomerge.merge.graph import MergeGraph
+from evomerge.merge.lazy import LazyModel
 from evomerge.merge.saved import Blend, SavedMerge, SavedStage, Unchanged
 from evomerge.merge.sources import Sources
 from evomerge.optimize.callbacks import Callback
@@ -45,6 +48,9 @@ PHASES: dict[str, tuple[type[Phase], ...]] = {
 }
 
 
+Judge = Callable[[LazyModel, str | None], Verdict]  # of a model, and the source that it is as published, if any
+
+
 @dataclass(frozen=True)
 class SearchResult:
     """Holds what a search found."""
@@ -53,6 +59,8 @@ class SearchResult:
     stages: dict[str, StageOutcome]
     fronts: dict[str, list[SavedMerge]]  # by stage
     verdict: Verdict | None  # None if nothing was held out
+    front_verdicts: dict[str, list[Verdict | None]]  # by stage, for each point of its front
+    samples: list[Sample]
 
 
 class Pipeline:
@@ -85,6 +93,7 @@ class Pipeline:
         """Runs every stage, and judges the last winner on the holdout."""
         plan, graph, outcomes, fronts = self._plan, MergeGraph.of(self._plan.sources), {}, {}
         whole = TimeBudget(clock, 60 * (plan.minutes or math.inf))
+        points: dict[str, list[LazyModel]] = {}
         holdout = [DocumentBatch(task, tuple(task.holdout)) for task in plan.tasks]
         if has_verdict := all(batch.documents for batch in holdout):
             anticipate_baselines(self._evaluator, plan.baselines, holdout)
@@ -96,14 +105,21 @@ class Pipeline:
             assert state.outcome is not None
             outcomes[stage.name] = outcome = state.outcome
             fronts[stage.name] = [graph.to_saved(point.merge) for point in outcome.front]
+            points[stage.name] = [graph.as_written(point.merge) for point in outcome.front]
             graph = graph.with_stage(outcome.winner.merge)
 
         published = outcome.winner.merge.inputs[0] if outcome.winner.is_as_published else None
-        verdict = self._judge(graph, published, holdout) if has_verdict else None
+        verdict, samples = None, []
+        front_verdicts: dict[str, list[Verdict | None]] = {name: [None] * len(own) for name, own in points.items()}
+        if has_verdict:
+            judge = self._judge(graph, holdout)
+            verdict = judge(graph.result, published)
+            front_verdicts = {name: [_if_finite(judge, model) for model in own] for name, own in points.items()}
+            samples = [] if published else sample_answers(self._evaluator, graph.result, holdout)
         if published:
             alone = Sources({published: plan.sources.originals[published]}, Output(dtype=plan.sources.output.dtype))
             graph = MergeGraph.of(alone, [outcome.winner.merge])
-        return SearchResult(graph, outcomes, fronts, verdict)
+        return SearchResult(graph, outcomes, fronts, verdict, front_verdicts, samples)
 
     def _initial_state(self, stage: Stage, graph: MergeGraph, budget: TimeBudget) -> StageState:
         """Scores the sources and the stage's inputs, and builds the space over those that give no NaN."""
@@ -142,8 +158,8 @@ class Pipeline:
             self._executor.supports_gradients, space, start, entrants=tuple(entrants),
         )  # fmt: skip
 
-    def _judge(self, graph: MergeGraph, published: str | None, holdout: Sequence[DocumentBatch]) -> Verdict:
-        """Scores the winner and its alternatives on the holdout. `published` is the source that won as such."""
+    def _judge(self, graph: MergeGraph, holdout: Sequence[DocumentBatch]) -> Judge:
+        """Scores the alternatives on the holdout, and returns a function that gives a model's verdict against them."""
         plan, evaluate, last = self._plan, self._evaluator.evaluate, self._plan.stages[-1]
         self._callback.on_phase_begin("choosing the best plain merge")
         self._executor.prefer(plan.sources.models.values())
@@ -162,7 +178,17 @@ class Pipeline:
         for name in last.inputs:  # a result that is cut to a depth budget must stand beside what it was cut from
             if name not in plan.baselines and last.shrinks([len(graph.models[name].layers)]):
                 (rivals[f"{name}, at full depth"],) = evaluate([plan.sources.folded(graph.models[name])], holdout)
-        # A winner that is one of its rivals shares that evaluation, so that their difference is known to be zero.
-        same = published or names.get(graph.result)
-        (winner,) = [rivals[same]] if same else evaluate([graph.result], holdout)
-        return compute_verdict(winner, rivals, tried, objective)
+
+        def judge(model: LazyModel, published: str | None) -> Verdict:
+            # A model that is one of its rivals shares that evaluation, so that their difference is known to be zero.
+            same = published or names.get(model)
+            (own,) = [rivals[same]] if same else evaluate([model], holdout)
+            return compute_verdict(own, rivals, tried, objective)
+
+        return judge
+
+
+def _if_finite(judge: Judge, model: LazyModel) -> Verdict | None:
+    with suppress(NotFinite):
+        return judge(model, None)
+    return None

@@ -40,6 +40,7 @@ class StageOutcome:
     front: list[Finalist]  # only under NSGA-II
     candidates: int
     objective: Objective
+    sources: Mapping[str, Evaluation]  # as published, on the selection documents
 
 
 class TaughtTask(NamedTuple):

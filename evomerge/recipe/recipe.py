@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from evomerge.checkpoint.location import Location
 from evomerge.checkpoint.output import Output
 from evomerge.config.settings import InvalidSettings, Settings, folder_of
-from evomerge.errors import KeyPath, ValidationIssue, unknown_name
+from evomerge.errors import KeyPath, ValidationIssue, nearest, unknown_name
 from evomerge.fitness.settings import FitnessSettings, SharedSettings, SourceFloor, TaskList
 from evomerge.merge.methods import METHODS
 from evomerge.merge.saved import check_inputs, graph_faults
@@ -54,6 +54,20 @@ class Recipe(Settings):
     keep_chat: bool = True
     minutes: PositiveFloat | None = None
     seed: int = Field(0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_fitness(cls, given: Any) -> Any:
+        is_missing = isinstance(given, dict) and not (
+            given.get("fitness") or nearest("fitness", given.keys() - {"fitness"})
+        )
+        if is_missing and given.get("models"):
+            raise ValueError(
+                "'fitness' is missing: a search needs a task to measure. Prompts without answers will do, as in "
+                "`fitness: {tasks: [{name: tickets, data: prompts.csv, prompt: text, teacher: MODEL}]}`. For a merge "
+                "with no data at all, give `evomerge apply` a mergekit config with the weights that you choose"
+            )
+        return given
 
     @property
     def base_name(self) -> str | None:

@@ -14,6 +14,8 @@ from evomerge.merge.saved import LayerPath
 
 Line = dict[str, Any]
 COLOURS = ("#0b62a4", "#d9730d", "#2f8f5b", "#a23e8c", "#7a6a00", "#5b6770")
+Scores = Mapping[str, float]  # by task
+_FLOOR_COLOUR = "#c0392b"
 _MAX_DOTS = 1500
 _STYLE = {
     "svg.fonttype": "none",
@@ -30,13 +32,21 @@ _STYLE = {
 def candidates(lines: Sequence[Line]) -> str:
     """Returns a chart of each candidate's fitness, and each generation's median, against time."""
     scored = [line for line in lines if line["fitness"] is not None]
-    with _chart("minutes of work", "fitness on the generation's sample") as (axes, image):
+    with _chart("minutes of work", "fitness") as (axes, image):
         dots = scored[:: 1 + len(scored) // _MAX_DOTS]
         axes.plot(*_against_time(dots, "fitness"), ".", color=COLOURS[0], alpha=0.35, label="a candidate")
         generations = [list(each) for _, each in groupby(scored, lambda line: line["generation"])]
         medians = [np.median([line["fitness"] for line in each]) for each in generations]
         axes.plot([each[-1]["elapsed"] / 60 for each in generations], medians, "-", color=COLOURS[1], label="median")
         axes.figure.legend(loc="outside upper right", ncols=2)
+    return image()
+
+
+def validation(lines: Sequence[Line]) -> str:
+    """Returns a chart of the fitness of the optimiser's best guess, on documents that stay the same."""
+    with _chart("candidates", "fitness on the same documents") as (axes, image):
+        axes.plot(*([line[key] for line in lines] for key in ("candidates", "fitness")), "o-", color=COLOURS[0])
+        axes.locator_params(axis="x", integer=True)
     return image()
 
 
@@ -70,12 +80,19 @@ def path(route: LayerPath) -> str:
     return image()
 
 
-def front(points: Sequence[Mapping[str, float]], across: str, up: str) -> str:
-    """Returns a scatter plot of a Pareto front, with the score `across` on the x axis and `up` on the y axis."""
+def front(points: Sequence[Scores], sources: Mapping[str, Scores], floors: Scores, across: str, up: str) -> str:
+    """Returns a scatter plot of a Pareto front with the sources and floors, with the score `across` on the x axis."""
     with _chart(across[:40], up[:30]) as (axes, image):
-        for number, point in enumerate(points, 1):
-            axes.plot(point[across], point[up], "o", color=COLOURS[0])
-            axes.annotate(str(number), (point[across], point[up]), xytext=(5, 4), textcoords="offset points")
+        marks = [(str(number), point, "o", COLOURS[0], (5, 4)) for number, point in enumerate(points, 1)]
+        marks += [(name[:20], scores, "x", COLOURS[1], (5, -11)) for name, scores in sources.items()]
+        for label, scores, marker, colour, offset in marks:
+            if None not in (place := (scores.get(across), scores.get(up))):
+                axes.plot(*place, marker, color=colour)
+                axes.annotate(label, place, xytext=offset, textcoords="offset points", color=colour)
+        for task, draw in ((across, axes.axvline), (up, axes.axhline)):
+            if floors.get(task) is not None:
+                draw(floors[task], color=_FLOOR_COLOUR, linestyle="--", linewidth=1)
+        axes.margins(0.12)
     return image()
 
 

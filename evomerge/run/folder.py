@@ -27,9 +27,10 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 CANDIDATES, STEPS, RESULT = "history.jsonl", "warm_start.jsonl", "result.json"
-_MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"  # the second is the store of `ResultCache`
+PROGRESS, SEARCHED = "progress.jsonl", "searched.json"
+MARKER, _CACHE, _EARLIER = "run.json", "state.sqlite", "earlier"  # the second is the store of `ResultCache`
 _FACTORS = (f"{FACTORS_FOLDER}/*.safetensors", f"pareto/{FACTORS_FOLDER}/*.safetensors")
-_RECORDS = (CANDIDATES, STEPS, RESULT, "merge.yaml", "pareto/*.yaml", *_FACTORS)
+_RECORDS = (CANDIDATES, STEPS, PROGRESS, RESULT, SEARCHED, "merge.yaml", "pareto/*.yaml", *_FACTORS)
 _NEWER_KEYS = ("fit", "keep_chat", "paper_start")  # than format 1
 _SECONDS_BETWEEN_BESTS = 5
 
@@ -41,7 +42,7 @@ class RunFolder:
         self.path, self.model = path, path / "model"
         self._state: dict[str, Any] = {}
         self._best_kept_at = -math.inf
-        self._histories = {name: History(path / name) for name in (CANDIDATES, STEPS)}
+        self._histories = {name: History(path / name) for name in (CANDIDATES, STEPS, PROGRESS)}
 
     @property
     def began(self) -> datetime:
@@ -55,7 +56,7 @@ class RunFolder:
 
     def check(self) -> None:
         """Loads the state of the run in the folder, and refuses a folder that holds anything but a run."""
-        if (self.path / _MARKER).exists():
+        if (self.path / MARKER).exists():
             self._state = read_state(self.path)
             return
         # A search that was killed at its start leaves only these, and a cache copied from another run is valid.
@@ -132,7 +133,7 @@ class RunFolder:
         taken = [int(each.name) for each in self.path.glob(f"{_EARLIER}/*") if each.name.isdecimal()]
         copy = self.path / _EARLIER / str(max(taken, default=0) + 1)
         with new_folder(copy) as draft:
-            for file in files_matching(self.path, (*_RECORDS, _MARKER, "report.html")):
+            for file in files_matching(self.path, (*_RECORDS, MARKER, "report.html")):
                 (target := draft / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
         log.info("The run that was in %s is kept in %s.", self.path, copy)
@@ -197,12 +198,12 @@ class RunFolder:
 
     def _save(self, **changes: Any) -> None:
         self._state |= changes
-        write_atomically(self.path / _MARKER, to_json(self._state, indent=2) + "\n")
+        write_atomically(self.path / MARKER, to_json(self._state, indent=2) + "\n")
 
 
 def read_state(folder: Path) -> dict[str, Any]:
     """Returns the content of run.json, and raises `InputError` if it is missing or of an unknown format."""
-    state = read_json(folder / _MARKER) if (folder / _MARKER).exists() else {}
+    state = read_json(folder / MARKER) if (folder / MARKER).exists() else {}
     if state.get("format") not in range(1, FORMAT + 1) or "recipe" not in state:
         raise InputError(f"{folder} is not a run folder that this evomerge can read")
     return state

@@ -9,7 +9,7 @@ from typing import Any
 from evomerge.merge.saved import SavedMerge
 from evomerge.optimize.callbacks import Callback
 from evomerge.results import Generation
-from evomerge.run.folder import CANDIDATES, STEPS, RunFolder
+from evomerge.run.folder import CANDIDATES, PROGRESS, STEPS, RunFolder
 from evomerge.run.report import write_report
 
 _MIN_SECONDS_BETWEEN_REPORTS = 30
@@ -32,6 +32,9 @@ class RunLogger(Callback):
     def on_gradient_step(self, line: dict[str, Any]) -> None:
         self._folder.record(STEPS, line)
         self._redraw()
+
+    def on_comparison(self, line: dict[str, Any]) -> None:
+        self._folder.record(PROGRESS, line)
 
     def on_generation_end(self) -> None:
         lines, is_new, self._generation, self._has_new_lines = self._generation, self._has_new_lines, [], False

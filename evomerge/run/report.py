@@ -14,7 +14,7 @@ from evomerge.checkpoint.tensors import read_json
 from evomerge.errors import InputError, error_context
 from evomerge.merge.saved import Blend, Coefficient, LayerPath, SavedMerge, SavedStage
 from evomerge.run import figures
-from evomerge.run.folder import CANDIDATES, RESULT, STEPS, read_state
+from evomerge.run.folder import CANDIDATES, PROGRESS, RESULT, STEPS, read_state
 from evomerge.run.history import read_lines
 
 REPORT = "report.html"
@@ -28,13 +28,15 @@ def write_report(folder: Path) -> Path:
     with suppress(InputError):  # merge.yaml may be missing or damaged; the search will write it again
         steps = SavedMerge.read(folder / "merge.yaml").stages
     candidates, gradient_steps = read_lines(folder / CANDIDATES), read_lines(folder / STEPS)
+    stages, compared = [stage["name"] for stage in state["recipe"]["stages"]], read_lines(folder / PROGRESS)
     page = _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,
         result=result,
         panels=list(_panels(result)) if result and result["holdout"] else [],
         candidates=len(candidates),
         minutes=max((line["elapsed"] for line in candidates + gradient_steps), default=0) / 60,
-        progress=list(_progress([stage["name"] for stage in state["recipe"]["stages"]], candidates, gradient_steps)),
+        progress=list(_progress(stages, candidates, gradient_steps, [line for line in compared if "fitness" in line])),
+        gains=[line for line in compared if "phase" in line],
         heat_maps=[heat for step in steps if isinstance(step, Blend) for heat in _heat_maps(step)],
         paths=[(step, figures.path(step)) for step in steps if isinstance(step, LayerPath)],
         unchanged=[step for step in steps if step.space == "unchanged"],
@@ -54,26 +56,34 @@ def _panels(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
         cells = [(m["scores"][task], m["intervals"][task], m["differences"].get(task)) for m in models]
         direction = " (lower is better)" if task in lower else ""
         tables.append((task, f"{metric}{direction}, {holdout['documents'][task]} documents", cells))
-    for title, note, cells in tables:
-        known = [value for score, interval, _ in cells for value in (score, *interval) if value is not None]
+    floors = {floor["task"]: floor["floor"] for floor in holdout["floors"]}
+    for number, (title, note, cells) in enumerate(tables):
+        floor = floors.get(title) if number else None
+        known = [value for score, interval, _ in cells for value in (score, *interval, floor) if value is not None]
         low, span = min(known, default=0), max(known, default=0) - min(known, default=0) or 1
         rows = [
             {"name": model["name"], "score": score, "interval": interval, "lead": lead}
             | {"marks": None if None in (score, *interval) else [100 * (v - low) / span for v in (score, *interval)]}
             for model, (score, interval, lead) in zip(models, cells, strict=True)
         ]
-        yield {"title": title, "note": note, "rows": rows}
+        marked = {} if floor is None else {"floor": floor, "floor_at": 100 * (floor - low) / span}
+        yield {"title": title, "note": note, "rows": rows} | marked
 
 
-def _progress(stages: list[str], candidates: list[Any], gradient_steps: list[Any]) -> Iterator[tuple[str, str]]:
+def _progress(
+    stages: list[str], candidates: list[Any], gradient_steps: list[Any], checks: list[Any]
+) -> Iterator[tuple[str, str]]:
     """Yields a title and a chart for each stage's gradient steps and for its candidates."""
     for stage in stages:
         for objective in ("likelihood", "divergence"):
             if lines := [line for line in gradient_steps if line["stage"] == stage and objective in line]:
                 yield f"{stage}: {len(lines)} gradient steps", figures.gradient_steps(lines, objective)
         if lines := [line for line in candidates if line["stage"] == stage]:
+            # Unless all candidates got the same documents, their own fitness would mostly show which ones they got.
+            own = [line for line in checks if line["stage"] == stage]
+            chart = figures.validation(own) if own else figures.candidates(lines)
             by = " and ".join(sorted(set(lines[0]["ranked_by"].values())))
-            yield f"{stage}: {len(lines)} candidates, ranked by {by}", figures.candidates(lines)
+            yield f"{stage}: {len(lines)} candidates, ranked by {by}", chart
 
 
 def _heat_maps(blend: Blend) -> Iterator[dict[str, Any]]:
@@ -111,7 +121,9 @@ def _front(stage: dict[str, Any]) -> dict[str, Any]:
     points = [point["scores"] | {"layers in the path": point["layers"]} for point in stage["pareto"]]
     varying = [key for key in points[0] if len({point[key] for point in points}) > 1]
     across, *others = varying if len(varying) > 1 else list(points[0])[:2]
-    return {"stage": stage, "charts": [(f"{up} against {across}", figures.front(points, across, up)) for up in others]}
+    around = stage.get("sources", {}), stage.get("floors", {})
+    charts = [(f"{up} against {across}", figures.front(points, *around, across, up)) for up in others]
+    return {"stage": stage, "charts": charts}
 
 
 def _number(value: float | None, signed: bool = False) -> str:

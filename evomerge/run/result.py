@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from evomerge.fitness.document import Document
+from evomerge.fitness.verdict import Verdict
 from evomerge.optimize.pipeline import SearchResult
 from evomerge.optimize.plan import SearchPlan
 from evomerge.optimize.state import Finalist, StageOutcome
@@ -38,8 +39,11 @@ def summarise(search_result: SearchResult, plan: SearchPlan, seconds: float) -> 
         "verdict": verdict.word if verdict else None,
         "summary": " ".join(sentences),
         "unchanged": unchanged,
-        "holdout": verdict and {k: v for k, v in asdict(verdict).items() if k not in ("word", "sentence")},
-        "stages": [_stage(name, outcome) for name, outcome in search_result.stages.items()],
+        "holdout": verdict and _holdout(verdict),
+        "samples": [*map(asdict, search_result.samples)],
+        "stages": [
+            _stage(name, outcome, search_result.front_verdicts[name]) for name, outcome in search_result.stages.items()
+        ],
         "tasks": [
             {
                 "name": task.name,
@@ -61,11 +65,27 @@ def front_file(stage: str, place: int) -> str:
     return f"pareto/{stage}-{place + 1}.yaml"
 
 
+def searched(plan: SearchPlan) -> dict[str, list[int]]:
+    """Returns what searched.json holds: hashes by which `eval` knows a document that was not held out, or a copy."""
+    return {"keys": sorted({key for task in plan.every_task() for each in task.documents for key in each.dedup_keys})}
+
+
 def _origin(documents: Sequence[Document]) -> str:
     return " and ".join(sorted({lm_task.origin for lm_task in {document.lm_task for document in documents}}))
 
 
-def _stage(name: str, outcome: StageOutcome) -> dict[str, Any]:
+def _holdout(verdict: Verdict, *left_out: str) -> dict[str, Any]:
+    return {key: value for key, value in asdict(verdict).items() if key not in ("word", "sentence", *left_out)}
+
+
+def _judged(verdict: Verdict | None) -> dict[str, Any]:
+    """Returns what a point of a front has for its own model card."""
+    if verdict is None:
+        return {}
+    return {"verdict": verdict.word, "summary": verdict.sentence, "holdout": _holdout(verdict, "duels")}
+
+
+def _stage(name: str, outcome: StageOutcome, verdicts: Sequence[Verdict | None]) -> dict[str, Any]:
     def entry(finalist: Finalist) -> dict[str, Any]:
         meets_floors, fitness = outcome.objective.rank_key(finalist.evaluation)
         return {
@@ -83,5 +103,10 @@ def _stage(name: str, outcome: StageOutcome) -> dict[str, Any]:
         "candidates": outcome.candidates,
         "winner": entry(outcome.winner),
         "finalists": [entry(finalist) for finalist in outcome.finalists],
-        "pareto": [entry(point) | {"merge": front_file(name, place)} for place, point in enumerate(outcome.front)],
+        "pareto": [
+            entry(point) | {"merge": front_file(name, place)} | _judged(verdict)
+            for place, (point, verdict) in enumerate(zip(outcome.front, verdicts, strict=True))
+        ],
+        "sources": {source: each.scores for source, each in outcome.sources.items()},
+        "floors": {task.name: floor for task, floor in outcome.objective.floors.items()},
     }

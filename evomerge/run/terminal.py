@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,15 +18,18 @@ from evomerge.run.time_estimate import duration
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_LEAST_COLUMN = 24  # characters
+Row = Mapping[str, Any]  # a `ModelScores`, as JSON
 
 
 class ProgressBar(Callback):
     """Shows progress as a live bar on a terminal, and as plain lines elsewhere."""
 
     def __init__(self, bar: Progress | None = None) -> None:
-        self._bar = bar
+        self._bar, self._title, self._began = bar, "", time.monotonic()
 
     def on_phase_begin(self, title: str, total: int | None = None, unit: str = "", seconds: float = math.inf) -> None:
+        self.end_phase()
         self._title, self._total, self._unit, self._deadline = title, total, unit, time.monotonic() + seconds
         self._began = self._last_line = time.monotonic()
         self._done = 0
@@ -35,6 +38,11 @@ class ProgressBar(Callback):
         for task in self._bar.task_ids:
             self._bar.remove_task(task)
         self._task = self._bar.add_task(title, total=total, status="")
+
+    def end_phase(self) -> None:
+        """Leaves a line with the phase's time above the live one."""
+        if self._bar is not None and self._title:
+            log.info("%s (%s)", self._title, duration(time.monotonic() - self._began))
 
     def on_progress(self, best: float | None) -> None:
         self._done += 1
@@ -61,7 +69,8 @@ def showing_progress(quiet: bool) -> Iterator[ProgressBar]:
         return
     title, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
     with Progress(SpinnerColumn(), title, BarColumn(20), status, console=console, transient=True) as bar:
-        yield ProgressBar(bar)
+        yield (progress := ProgressBar(bar))
+        progress.end_phase()
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -69,21 +78,54 @@ def print_summary(summary: dict[str, Any]) -> None:
     console = _console()
     console.print(summary["summary"], soft_wrap=True)
     if holdout := summary["holdout"]:
-        headings = [f"{task}\n{metric}, n={holdout['documents'][task]}" for task, metric in holdout["metrics"].items()]
-        table = _table("holdout", *headings, "fitness")
-        for row in (holdout["winner"], *holdout["rivals"]):
-            cells = [(score, row["differences"].get(task)) for task, score in row["scores"].items()]
-            table.add_row(row["name"], *(_cell(*cell) for cell in (*cells, (row["fitness"], row["overall"]))))
-        console.print(table, crop=False)
+        rows = [holdout["winner"], *holdout["rivals"]]
+        _print_table(console, "holdout", rows, holdout["metrics"], holdout["documents"], with_intervals=False)
         console.print("Under each score: the merge's score less that one, as a paired 95% interval.", soft_wrap=True)
 
 
-def print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
-    """Prints a table with a row for each model and a column for each task."""
-    table = _table("model", *next(iter(scores.values())))
-    for model, row in scores.items():
-        table.add_row(model, *map(_cell, row.values()))
-    _console().print(table)
+def print_comparison(rows: Sequence[Row], metrics: Mapping[str, str], documents: Mapping[str, int]) -> None:
+    """Prints each model's scores with their intervals, and the first model's lead over each of the others."""
+    _print_table(console := _console(), "model", rows, metrics, documents, with_intervals=True)
+    lead = f", and under it the score of {rows[0]['name']} less that one, as a paired interval" * (len(rows) > 1)
+    console.print(f"Beside each score: its 95% interval{lead}.", soft_wrap=True)
+
+
+def print_answers(prompt: str, answers: Mapping[str, str]) -> None:
+    """Prints a prompt, and the models' answers in columns or, where those would be too narrow, in rows."""
+    console, table = _console(), Table(box=box.SIMPLE_HEAD)
+    console.print(_printable_lines(prompt), style="bold", soft_wrap=True)
+    if console.is_terminal and console.width >= _LEAST_COLUMN * len(answers):
+        for name in answers:
+            table.add_column(printable(name), overflow="fold")
+        table.add_row(*map(_printable_lines, answers.values()))
+        console.print(table)
+        return
+    width = max(map(len, answers)) + 4
+    for name, answer in answers.items():
+        lines = _printable_lines(answer).replace("\n", "\n" + " " * width)
+        console.print(f"  {printable(name)}".ljust(width) + lines, soft_wrap=True)
+    console.print()
+
+
+def printable(line: str) -> str:
+    """Returns the line with control characters spelt out, so that no text can send commands to the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
+def _print_table(
+    console: Console, corner: str, rows: Sequence[Row], metrics: Mapping[str, str], documents: Mapping[str, int],
+    with_intervals: bool,
+) -> None:  # fmt: skip
+    table = _table(corner, *(f"{task}\n{metric}, n={documents[task]}" for task, metric in metrics.items()), "fitness")
+    for row in rows:
+        cells = [(score, row["intervals"][task], row["differences"].get(task)) for task, score in row["scores"].items()]
+        cells.append((row["fitness"], row["fitness_interval"], row["overall"]))
+        table.add_row(row["name"], *(_cell(score, own if with_intervals else None, lead) for score, own, lead in cells))
+    console.print(table, crop=False)
 
 
 def _console() -> Console:
@@ -98,9 +140,10 @@ def _table(first: str, *headings: str) -> Table:
     return table
 
 
-def _cell(score: float | None, difference: Mapping[str, float | None] | None = None) -> str:
+def _cell(score: float | None, interval: Sequence[float | None] | None, lead: Mapping[str, float | None] | None) -> str:
     if score is None:
         return "NaN"
-    return f"{score:.3f}" + (
-        f"\n{difference['low']:+.3f}..{difference['high']:+.3f}" if difference and difference["low"] is not None else ""
-    )
+    text = f"{score:.3f}"
+    if interval and None not in interval:
+        text += f" ({interval[0]:.3f}..{interval[1]:.3f})"
+    return f"{text}\n{lead['low']:+.3f}..{lead['high']:+.3f}" if lead and lead["low"] is not None else text

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from evomerge.logs import quiet_libraries
 from evomerge.runtime.pool import POLL_SECONDS, WorkerResources
 from evomerge.runtime.worker import Reply, Worker
 
@@ -78,6 +79,7 @@ class ProcessWorker:
 
 
 def _serve() -> None:
+    quiet_libraries()
     worker, lock, replies = Worker(), threading.Lock(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not mix with the replies
 

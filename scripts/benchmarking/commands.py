@@ -26,6 +26,7 @@ def time_commands(recipe, models, scratch, options):
     yield row("search, once it has finished", "search", recipe, "--out", folder, *options)[1]
     yield row("report", "report", folder)[1]
     yield row("apply", "apply", folder, "--out", out)[1]
+    yield row("ask", "ask", folder, "Message:", *options)[1]
     yield row("eval", "eval", recipe, folder / "model", "--holdout", *options)[1]
 
 

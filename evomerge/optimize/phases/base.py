@@ -1,5 +1,6 @@
 """What a phase is."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from evomerge.fitness.results import DocumentBatch, Evaluation
 from evomerge.optimize.callbacks import Callback
 from evomerge.optimize.stage import Stage
 from evomerge.optimize.state import StageState
+
+log = logging.getLogger(__name__)
 
 
 class Work(NamedTuple):
@@ -54,6 +57,17 @@ class Phase:
     ) -> list[Evaluation]:
         """Returns the scores of the model at each point of the state's space."""
         return list(self.evaluator.evaluate([state.model(genes) for genes in points], batches))
+
+    def report_gain(
+        self, state: StageState, what: str, before: Evaluation, after: Evaluation, documents: str, is_kept: bool = True
+    ) -> None:
+        """Logs and records how a step changed the fitness. `documents` names the split that both were scored on."""
+        first, last = map(state.objective.fitness, (before, after))
+        outcome = "" if is_kept else ", so that is dropped"
+        log.info("%s took the fitness from %.3f to %.3f on %s documents%s.", what, first, last, documents, outcome)
+        self.callback.on_comparison(
+            {"stage": self.stage.name, "phase": what, "before": first, "after": last, "on": documents, "kept": is_kept}
+        )
 
     def report_best(self, state: StageState, genes: np.ndarray) -> None:
         """Tells the callback that these genes are the best so far."""

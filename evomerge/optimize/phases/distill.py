@@ -1,6 +1,5 @@
 """The phase that follows a fit: gradient steps on the divergence from the teachers."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,6 @@ from evomerge.optimize.racing import is_clearly_ahead
 from evomerge.optimize.spaces.fit import FitSpace
 from evomerge.optimize.state import StageState
 
-log = logging.getLogger(__name__)
 _DOCUMENTS_PER_STEP, _EPOCHS, _STEP_RANGE, _PASSES_PER_STEP = 8, 3, (15, 100), 3
 
 
@@ -56,8 +54,7 @@ class Distill(Phase):
         merge = merge.model_copy(update={"fit": merge.fit.with_factors(factors)})
         (after,) = self.evaluator.evaluate([state.graph.resolve(merge)], state.selection_documents)
         is_kept = not is_clearly_ahead(objective, before, after)
-        figures = objective.fitness(before), objective.fitness(after), "" if is_kept else ", so they are dropped"
-        log.info("Gradient steps took the fitness from %.3f to %.3f on selection documents%s.", *figures)
+        self.report_gain(state, "Gradient steps on the fit", before, after, "selection", is_kept)
         if not is_kept:
             return state
         state = replace(state, entrants=((f"{origin}, with gradient steps", merge), *state.entrants))

@@ -34,6 +34,11 @@ class Evolve(Phase):
         evolution, stage = _Evolution(self, replace(state, budget=budget)), self.stage
         self.callback.on_phase_begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", budget.left)
         finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
+        if finds:  # the final scores these two anyway
+            origin = state.start if state.warm_genes is None else state.warm_genes
+            models = [state.graph.as_written(state.space.decode(genes)) for genes in (origin, finds[0][1])]
+            before, after = self.evaluator.evaluate(models, state.selection_documents)
+            self.report_gain(state, "Evolution", before, after, "selection")
         return replace(state, finds=finds, num_candidates=evolution.candidates)
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
@@ -73,14 +78,18 @@ class _Evolution:
     def run(self) -> list[np.ndarray]:
         """Returns the genes that deserve a place in the final, the most promising first."""
         stage, origin = self._stage, np.zeros(self._subspace.dimensions)
-        record = -math.inf if stage.has_budget else self._validate([origin])[0]
+        is_checked = not (stage.has_budget and self._samples.is_fixed)
+        record = self._check(origin) if is_checked else -math.inf
         checkpoint, checks_without_gain = origin, 0
         for generation in count():
             if self.candidates == stage.candidates or self._state.budget.left <= 0 or not self._generation(generation):
                 break
+            # With a budget, checks serve only the report, and so grow rare: after 2, 4, 8 ... generations.
+            if is_checked and stage.has_budget and generation and (generation + 1).bit_count() == 1:
+                self._check(self._optimizer.best_solutions()[0])
             if not stage.has_budget and generation % _CHECK_EVERY == _CHECK_EVERY - 1:
                 point = self._optimizer.best_solutions()[0]
-                (fitness,) = self._validate([point])
+                fitness = self._check(point)
                 checks_without_gain = 0 if fitness > record + self._min_gain else checks_without_gain + 1
                 record, checkpoint = max((record, checkpoint), (fitness, point), key=lambda pair: pair[0])
                 if checks_without_gain == self._patience or generation >= _MAX_GENERATIONS:
@@ -153,6 +162,12 @@ class _Evolution:
             "seconds": round(evaluation.seconds, 5),
             "merge_seconds": evaluation.merge_seconds and round(evaluation.merge_seconds, 5),
         }
+
+    def _check(self, point: np.ndarray) -> float:
+        """Returns and records a point's fitness on the validation documents, which stay the same."""
+        (fitness,) = self._validate([point])
+        self._callback.on_comparison({"stage": self._stage.name, "candidates": self.candidates, "fitness": fitness})
+        return fitness
 
     def _validate(self, points: Sequence[np.ndarray]) -> list[float]:
         evaluations = self._phase.evaluate(self._state, map(self._subspace.genes, points), self._samples.validation)

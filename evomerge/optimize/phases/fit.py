@@ -1,6 +1,5 @@
 """The fitting phase: least squares on each matrix of a blend."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -18,7 +17,6 @@ from evomerge.optimize.spaces.fit import FitSpace
 from evomerge.optimize.spaces.parameters import ParameterSpace
 from evomerge.optimize.state import StageState, TaughtTask
 
-log = logging.getLogger(__name__)
 _FOCUS = 8.0
 _RIDGE_PER_WIDTH, _RIDGE_RANGE = 0.25, (0.02, 1.0)  # the fewer tokens there are for each unknown, the more ridge
 _UNSEEN_SHARE, _FEWEST_TO_DIVIDE = 0.25, 40
@@ -53,8 +51,7 @@ class FitLeastSquares(Phase):
         fitted = replace(state, space=space, start=space.start, warm_genes=None, taught=taught, needs_warm_start=False)
         (after,) = self.evaluate(fitted, [space.start], state.selection_documents)
         is_kept = bool(factors.tensors) and state.objective.rank_key(after) > state.objective.rank_key(before)
-        figures = *map(state.objective.fitness, (before, after)), "" if is_kept else ", so it is dropped"
-        log.info("The fit took the fitness from %.3f to %.3f on selection documents%s.", *figures)
+        self.report_gain(state, "The fit", before, after, "selection", is_kept)
         if not is_kept:
             return replace(state, taught=(), needs_warm_start=not state.has_tried_warm_start)
         self.report_best(fitted, space.start)

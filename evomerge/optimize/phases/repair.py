@@ -1,6 +1,5 @@
 """The phases around a search for a repaired path: choosing the first cut, and repairing the best paths."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -21,7 +20,6 @@ from evomerge.optimize.spaces.data_flow import DataFlowSpace
 from evomerge.optimize.state import StageState, TaughtTask
 from evomerge.optimize.synthetic_prompts import synthetic_requests
 
-log = logging.getLogger(__name__)
 _RIDGE_FACTOR = 3  # a repair aims at hidden states, which are noisier than a teacher's matrices
 _FOCUS = 2.0
 _LONGEST_SKIP = 12  # a longer one gets the quick repair of this many layers
@@ -127,6 +125,9 @@ class Repair(Distill):
             fitness = [*map(state.objective.fitness, self.evaluate(state, own, pools))]
             path = space.decode(own[int(np.argmax(fitness))])
             entrant = f"the best path of {len(path.path)} layers, repaired", self.repaired(state, path)
+            models = [state.graph.resolve(each) for each in (path, entrant[1])]
+            before, after = self.evaluator.evaluate(models, state.selection_documents)
+            self.report_gain(state, f"The full repair of {len(path.path)} layers", before, after, "selection")
             state = replace(state, entrants=(entrant, *state.entrants))
             # After a whole repair, gradient steps gain nothing that can be measured.
             is_whole = space.has_quick_repairs and entrant[1] is not path

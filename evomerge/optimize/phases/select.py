@@ -69,9 +69,8 @@ class Select(Phase):
         front = _pareto_front(state, finalists) if has_a_front else []
         if front and state.space.max_layers:
             front = self._timed(state, _best_of_each_depth(state, finalists))
-        return replace(
-            state, outcome=StageOutcome(winner, finalists + published, front, state.num_candidates, objective)
-        )
+        outcome = StageOutcome(winner, finalists + published, front, state.num_candidates, objective, state.baselines)
+        return replace(state, outcome=outcome)
 
     def _timed(self, state: StageState, points: Sequence[Finalist]) -> list[Finalist]:
         prompts = [prompt_tokens(each) for batch in state.selection_documents for each in batch.documents[:_TIMED]]
@@ -92,7 +91,8 @@ class Select(Phase):
             yield f"{self.stage.method}, which has nothing to search", space.decode(space.start)
         else:
             yield from ((origin, space.decode(genes)) for origin, genes in _searched_points(state))
-        yield f"input {state.best_input}", self._alone(state.best_input)
+        others = state.inputs if OPTIMIZERS[self.stage.optimizer].keeps_a_front else []  # a front reaches out to each
+        yield from ((f"input {name}", self._alone(name)) for name in dict.fromkeys([state.best_input, *others]))
         yield from self._plain_merges.items()
         if base and base not in self.stage.inputs:
             yield "the base", self._alone(base)

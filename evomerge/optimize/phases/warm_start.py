@@ -1,6 +1,5 @@
 """The gradient phases: Adam raises the likelihood of reference answers. Only a merge's coefficients are learnt."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,8 +15,6 @@ from evomerge.optimize.spaces import SPACES
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
 from evomerge.optimize.stage import Stage
 from evomerge.optimize.state import StageState
-
-log = logging.getLogger(__name__)
 
 _DOCUMENTS_PER_STEP = 36
 _PASSES_PER_STEP = 4  # what a gradient costs, in forward passes
@@ -64,10 +61,10 @@ class WarmStart(Phase):
 
     def _if_no_worse(self, state: StageState, start: np.ndarray, genes: np.ndarray) -> np.ndarray | None:
         probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search_documents]
-        before, after = map(state.objective.fitness, self.evaluate(state, [start, genes], probe))
-        outcome = ", so they are dropped" if after < before else ""
-        log.info("Gradient steps took the fitness from %.3f to %.3f on search documents%s.", before, after, outcome)
-        return genes if after >= before and not np.array_equal(genes, start) else None
+        before, after = self.evaluate(state, [start, genes], probe)
+        is_kept = state.objective.fitness(after) >= state.objective.fitness(before)
+        self.report_gain(state, f"Gradient steps ({self.title})", before, after, "search", is_kept)
+        return genes if is_kept and not np.array_equal(genes, start) else None
 
     def _ascend(self, state: StageState, start: np.ndarray, steps: int) -> np.ndarray:
         budget = state.budget.part(1 / 2)
