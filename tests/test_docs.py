@@ -68,8 +68,10 @@ def test_the_readmes_commands_and_then_those_for_its_result(planted, cli, monkey
     for command in commands("README.md"):
         cli(*command)
     assert json.loads((planted / "runs" / "recipe" / "result.json").read_text())["verdict"]
-    cli(*commands("docs/results.md")[0])
+    for command in commands("docs/results.md")[:4]:
+        cli(*command)
     tiny.load(planted / "merged")
+    assert (planted / "stronger/model.safetensors").read_bytes() != (planted / "merged/model.safetensors").read_bytes()
 
 
 def test_the_readmes_shrinking_recipe_gives_a_model_that_generates(planted, search):

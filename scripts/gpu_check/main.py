@@ -85,6 +85,7 @@ def run_benchmark(commands, arguments, scratch, show):
             table,
         ]
         command += ["--profile", "all", "--scale", 0.02] if arguments.rehearse else ["--profile", "misses"]
+        command += ["--no-peer", "long_generation", *["choice", "generation"] * arguments.rehearse]
 
         def so_far():
             return f"Models of size {size}. " + (table.read_text() if table.exists() else "")
