@@ -33,6 +33,7 @@ _FACTORS = (f"{FACTORS_FOLDER}/*.safetensors", f"pareto/{FACTORS_FOLDER}/*.safet
 _RECORDS = (CANDIDATES, STEPS, PROGRESS, RESULT, SEARCHED, "merge.yaml", "pareto/*.yaml", *_FACTORS)
 _NEWER_KEYS = ("fit", "keep_chat", "paper_start")  # than format 1
 _SECONDS_BETWEEN_BESTS = 5
+_MAX_SAVING_TIME_SHARE = 0.02
 
 
 class RunFolder:
@@ -41,7 +42,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.model = path, path / "model"
         self._state: dict[str, Any] = {}
-        self._best_kept_at = -math.inf
+        self._next_best_at = -math.inf
         self._histories = {name: History(path / name) for name in (CANDIDATES, STEPS, PROGRESS)}
 
     @property
@@ -153,15 +154,16 @@ class RunFolder:
             return self._histories[history].add(line)
 
     def save_best(self, merge: Callable[[], SavedMerge]) -> None:
-        """Saves the best merge so far, at most every few seconds.
+        """Saves the best merge so far, at most every few seconds, and more rarely if its factors are large.
 
         Nothing is saved while a resumed run repeats cached work, because the merge on disk is then more recent.
         """
-        is_due = time.monotonic() - self._best_kept_at >= _SECONDS_BETWEEN_BESTS
+        is_due = (began := time.monotonic()) >= self._next_best_at
         if is_due and not any(history.is_replaying() for history in self._histories.values()):
             with self.writing():
                 self._replace_files(merge().files(), _FACTORS[:1])
-            self._best_kept_at = time.monotonic()
+            pause = (time.monotonic() - began) / _MAX_SAVING_TIME_SHARE
+            self._next_best_at = time.monotonic() + max(_SECONDS_BETWEEN_BESTS, pause)
 
     def finish(self, files: Mapping[str, bytes], write_model: Callable[[Path], None]) -> None:
         """Writes the model and the result files, and marks the run as finished."""
