@@ -37,7 +37,9 @@ from evomerge.merge.sources import Sources
 log = logging.getLogger(__name__)
 
 _MEMORY_RETRIES = 8
-_PARAMETERS_WORTH_COMPILING = 10**9
+_PARAMETERS_WORTH_COMPILING = 10**9  # on a GPU
+# On a CPU, compiling only saves Python's share of a decode step, which matters for small models and long answers.
+_PARAMETERS_ON_A_CPU, _LONG_ANSWER = range(10**8, 10**9), 128
 
 
 class Backend(Protocol):
@@ -68,15 +70,18 @@ class Backend(Protocol):
 def start_engine(
     sources: Sources, tokenizer: Any, plan: MemoryPlan, is_limited: bool, may_compile: bool = True
 ) -> "Engine":
-    """Returns an engine, which uses `torch.compile` for large models on a GPU if `may_compile` is true.
+    """Returns an engine, which uses `torch.compile` where that pays, if `may_compile` is true.
 
     With `is_limited`, the device's memory is capped at the plan's total.
     """
     if is_limited:
         limit_gpu_memory(plan.device, plan.total)
+    size = sources.models[sources.like].size
     if plan.device.type == "cpu":
         keep_freed_memory()
-    is_worth_compiling = plan.device.type == "cuda" and sources.models[sources.like].size >= _PARAMETERS_WORTH_COMPILING
+        is_worth_compiling = size in _PARAMETERS_ON_A_CPU and plan.longest_answer >= _LONG_ANSWER
+    else:
+        is_worth_compiling = size >= _PARAMETERS_WORTH_COMPILING
     return Engine(sources, tokenizer, plan, compiled=may_compile and is_worth_compiling)
 
 

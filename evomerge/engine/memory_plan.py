@@ -60,6 +60,7 @@ class MemoryPlan:
     logit_rows: int  # the most positions whose logits are computed at once
     sequences: int  # the most sequences in a decode batch
     packed: int = 0  # on a CPU, a second copy of the candidate, laid out for decoding
+    longest_answer: int = 0  # in tokens
 
     @property
     def streamed(self) -> int:
@@ -162,7 +163,7 @@ def plan_memory(sources: Sources, device: torch.device, limit: int | None, workl
     return MemoryPlan(
         device, dtype, total, live, largest_path, kv_cache, states, working, in_transit, resident,
         source_bytes + (expansions if expand else 0), psutil.virtual_memory().available // 2, expand, spread,
-        chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type], packed,
+        chunk_tokens, pass_tokens, logit_rows, MAX_SEQUENCES[device.type], packed, workload.longest_answer,
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from evomerge.checkpoint.parameter_names import ParameterNames
 from evomerge.checkpoint.tensors import TensorKey, TensorNames
 from evomerge.engine.fit.runner import find_linear_modules
 from evomerge.engine.native.attention import IMPLEMENTATION, AttentionContext, current_attention
-from evomerge.engine.native.packed_linear import PackedLinears
+from evomerge.engine.native.packed_linear import allow_packing
 from evomerge.errors import InputError
 from evomerge.merge.compiling import Compiled, require_compiled
 from evomerge.merge.lazy import LazyLayer, LazyTensor, LazyTensors
@@ -54,7 +54,8 @@ class LayerwiseModel:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self.device, self.dtype, self._may_use_kernel = device, dtype, may_use_kernel
-        self.packed_linears = PackedLinears(model) if device.type == "cpu" and not compiled else None
+        if device.type == "cpu":
+            allow_packing(model)
         self.key_shape = key_shape(model.config)
         self.width = int(model.config.hidden_size)
         self._model, self._naming, self._names = model, naming, ParameterNames(model)

@@ -17,6 +17,7 @@ from evomerge.engine.memory_plan import WORTH_PACKING
 from evomerge.engine.native.decode_runner import BoundModel, DecodeRunner
 from evomerge.engine.native.drafting import NgramDrafter
 from evomerge.engine.native.kv_cache import KVCache
+from evomerge.engine.native.packed_linear import packing
 from evomerge.engine.native.prefill import prefill
 from evomerge.engine.native.sampler import Sampler
 from evomerge.engine.native.weights import LiveWeights
@@ -104,11 +105,9 @@ class Scheduler:
 
     def _packing(self) -> AbstractContextManager[None]:
         """Returns a context in which a CPU packs the weights, if they stay put, fit twice and are used often."""
-        linears, steps = self._weights.layerwise.packed_linears, max(each.remaining for each in self._sequences)
+        is_long = max(each.remaining for each in self._sequences) >= WORTH_PACKING
         are_held = all(map(self._weights.holds, self._model.layers))
-        return (
-            linears.in_use() if linears and self._plan.packed and are_held and steps >= WORTH_PACKING else nullcontext()
-        )
+        return packing() if self._plan.packed and is_long and are_held else nullcontext()
 
     def _admit(self) -> None:
         # Admitting only a few sequences would spend a whole forward pass on very few tokens.
