@@ -63,7 +63,7 @@ class Phase:
     ) -> None:
         """Logs and records how a step changed the fitness. `documents` names the split that both were scored on."""
         first, last = map(state.objective.fitness, (before, after))
-        outcome = "" if is_kept else ", so that is dropped"
+        outcome = "" if is_kept else ", so it is dropped"
         log.info("%s took the fitness from %.3f to %.3f on %s documents%s.", what, first, last, documents, outcome)
         self.callback.on_comparison(
             {"stage": self.stage.name, "phase": what, "before": first, "after": last, "on": documents, "kept": is_kept}
