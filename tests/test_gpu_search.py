@@ -16,7 +16,7 @@ from test_search import BLEND, ROUTE, files_of
 from evomerge.engine.memory_plan import plan_memory
 
 TASKS = [{"name": "prose", "limit": 32}, {"name": "choice", "limit": 32}, "write"]
-SHORT = {"warm_start": 2, "candidates": 6, "documents": 8, "selection": 8}
+SHORT = {"warm_start": 2, "candidates": 6, "documents": 8, "selection": 8, "population": 8}
 
 
 @pytest.fixture
@@ -42,6 +42,19 @@ def test_both_spaces_with_warm_starts_give_the_cpus_history(planted, gpu, search
     assert found.result["verdict"] == expected.result["verdict"]
     on_gpu, on_cpu = ([line["fitness"] for line in run.history] for run in (found, expected))
     assert on_gpu == pytest.approx(on_cpu, abs=2e-3)
+
+
+def test_the_default_population_fills_eight_gpus(planted, gpu, search):
+    stage = {
+        "name": "blend",
+        "space": "parameters",
+        "warm_start": False,
+        "genes": "layer",
+        "candidates": 10,
+        "documents": 4,
+    }
+    history = search(tiny.write_recipe(planted, "ab", TASKS[1:2], stages=[stage])).history
+    assert [line["generation"] for line in history] == [0] * 8 + [1] * 2
 
 
 @pytest.mark.parametrize(("tasks", "plan"), [(TASKS, "a live model"), (TASKS[:2], "layer by layer")])

@@ -23,7 +23,7 @@ class Coins:
     def __init__(self, seed):
         self.rng, self.scored = np.random.default_rng(seed), 0
 
-    def evaluate(self, models, batches):
+    def evaluate(self, models, batches, are_candidates):
         (batch,) = batches
         for chance in models:
             count = len(batch.documents)

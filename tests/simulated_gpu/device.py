@@ -196,7 +196,7 @@ class Gpu:
 def storage_of(tensor):
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.untyped_storage()
+    return None if tensor.layout == torch.sparse_csr else tensor.untyped_storage()  # only the CPU's path has those
 
 
 def allocation_of(tensor):
