@@ -23,7 +23,7 @@ class Coins:
     def __init__(self, seed):
         self.rng, self.scored = np.random.default_rng(seed), 0
 
-    def evaluate(self, models, batches, are_candidates):
+    def evaluate(self, models, batches, are_candidates=False):
         (batch,) = batches
         for chance in models:
             count = len(batch.documents)
