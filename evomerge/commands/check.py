@@ -102,8 +102,10 @@ def _about_the_sources(plan: SearchPlan) -> Iterator[str]:
 def _further_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
     """Yields the lines that say what a fit needs and, on a CPU, what the whole process does."""
     tasks, peak = sum(task.guides_search for task in plan.tasks) + bool(plan.chat_task), memory.used
+    model = plan.sources.models[plan.sources.like]
+    peak += (len(plan.stages) - 1) * model.size * plan.sources.dtype.itemsize  # the earlier stages' winners
     if tasks > 1 and any(stage.fit for stage in plan.stages):
-        fit = plan_fit(memory, plan.sources.models[plan.sources.like], tasks, tasks * MAX_TOKENS[memory.device.type])
+        fit = plan_fit(memory, model, tasks, tasks * MAX_TOKENS[memory.device.type])
         peak += fit.borrowed
         yield f"The fit takes up to {fit.size / 1e9:.1f} GB of that" + (
             ", and keeps its statistics on the host." if fit.offloads else "."
