@@ -1,4 +1,4 @@
-"""Runs the paper's data-flow search at the paper's size, on tiny models in which a path and its scales are planted."""
+"""Runs a stacked data-flow search at the paper's size, on tiny models in which a path and its scales are planted."""
 
 import argparse
 import os
@@ -20,13 +20,10 @@ from evomerge.merge.saved import Hop, LayerPath, SavedMerge
 from evomerge.optimize.optimizers.cma import Cma
 
 POPULATION, DEPTH = 128, 32
-LAYERS = [
-    *(("a", layer) for layer in range(DEPTH - 1) if layer not in (7, 20)),
-    *(("b", layer) for layer in (3, 12, 25)),
-    ("a", 14),
-    ("a", DEPTH - 1),
-]
-SCALES = {4: 1.3, 16: 0.7}  # by step
+# A run of the other model's layers, a skipped layer and an inserted one.
+LAYERS = [("b" if 13 <= layer < 19 else "a", layer) for layer in range(DEPTH) if layer != 25]
+LAYERS.insert(-1, ("b", 3))
+SCALES = {4: 1.25, 22: 0.8}  # by step
 PATH = [Hop(*layer, SCALES.get(step, 1.0)) for step, layer in enumerate(LAYERS)]
 
 
@@ -57,13 +54,14 @@ def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., A
 def main() -> None:
     """Prints what was found beside what was planted, and fails unless the path and the scales agree."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--generations", type=int, default=50)
+    parser.add_argument("--generations", type=int, default=100)
     parser.add_argument("--documents", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=400, help="of gradient on the scales; with 0, CMA-ES sets them")
+    parser.add_argument("--steps", type=int, default=400, help="of gradient; with 0, CMA-ES sets the scales")
+    parser.add_argument("--paper-start", action="store_true")
     options, seconds = parser.parse_args(), list[float]()
     Cma.ask, Cma.tell = timed(Cma.ask, seconds), timed(Cma.tell, seconds)
     candidates = POPULATION * options.generations
-    stage = {"name": "route", "space": "data_flow", "order": "stacked", "paper_start": True, "pace": 1}
+    stage = {"name": "route", "space": "data_flow", "order": "stacked", "paper_start": options.paper_start, "pace": 1}
     stage |= {"population": POPULATION, "candidates": candidates, "documents": options.documents}
     stage |= {"warm_start": options.steps or False}
     with tempfile.TemporaryDirectory() as name:

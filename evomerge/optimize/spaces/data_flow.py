@@ -215,8 +215,10 @@ class DataFlowSpace(StageSpace):
 
 
 def _layer_order(stage: Stage, depths: Sequence[int], best: int) -> LayerOrder:
+    if stage.paper_start:
+        return StackedOrder(depths, stage.repeats, stage.max_layers)
     if stage.order == "stacked":
-        return (StackedOrder if stage.paper_start else StackedRunsOrder)(depths, stage.repeats, stage.max_layers)
+        return StackedRunsOrder(depths, stage.repeats, stage.max_layers, stage.population or 0)
     if stage.shrinks(depths):
         return FixedLengthOrder(depths, best, _lengths(stage, depths))
     return AlignedOrder(depths, best, stage.max_layers)

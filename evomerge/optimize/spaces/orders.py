@@ -57,15 +57,16 @@ class StackedRunsOrder(StackedOrder):
     Handing one layer to another model moves all later ones to later slots, which single slots never do together.
     """
 
-    def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None) -> None:
+    def __init__(self, depths: Sequence[int], repeats: int, max_layers: int | None, population: int = 0) -> None:
         super().__init__(depths, repeats, max_layers)
         self._depth_of = np.concatenate([(np.arange(depth) + 0.5) / depth for depth in [*depths] * repeats])
         self._run_of = np.repeat(np.arange(len(depths) * repeats), [*depths] * repeats)
         # At first, each repetition of the first model has an equal share of its layers.
         self._switches = (np.arange(len(depths) * repeats - 1) // len(depths) + 1) / repeats
         self._step, self._input_of_run = max(1 / 24, 0.5 / depths[0]), np.tile(np.arange(len(depths)), repeats)
-        # One path in 16 changes a single slot. That mostly does harm, and hides what the other genes do.
-        self._margin = NormalDist().inv_cdf(1 - 1 / (16 * len(self._free)))
+        # Changing a single slot mostly does harm, and hides what other genes do. Only a large population can afford it.
+        changes = float(np.clip(population / 128, 1 / 16, 1))
+        self._margin = NormalDist().inv_cdf(1 - min(changes / len(self._free), 1 / 16))
         self.start = np.zeros(len(self._free) + len(self._switches))
 
     def path(self, genes: np.ndarray) -> list[int]:
