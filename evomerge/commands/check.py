@@ -17,6 +17,7 @@ from evomerge.fitness.examples import expected_answer, shortened
 from evomerge.fitness.significance import MIN_FAMILIES, detectable_gain, has_enough_holdout
 from evomerge.fitness.task import Task
 from evomerge.fitness.verdict import EQUIVALENCE
+from evomerge.merge.devices import FREED_BYTES_KEPT
 from evomerge.optimize.phases.teach import MAX_TOKENS
 from evomerge.optimize.plan import SearchPlan
 from evomerge.recipe.recipe import Recipe
@@ -111,7 +112,7 @@ def _further_memory(plan: SearchPlan, memory: MemoryPlan) -> Iterator[str]:
             ", and keeps its statistics on the host." if fit.offloads else "."
         )
     if memory.device.type == "cpu":  # this process holds the same libraries and documents as a search does
-        peak += psutil.Process().memory_info().rss
+        peak += psutil.Process().memory_info().rss + FREED_BYTES_KEPT * 3 // 4
         yield f"With its libraries, the search will peak at about {peak / 1e9:.1f} GB."
 
 

@@ -13,6 +13,7 @@ import torch
 from evomerge.errors import InputError, error_context
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+FREED_BYTES_KEPT = 1 << 30
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -43,7 +44,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 128 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, FREED_BYTES_KEPT)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -54,7 +54,7 @@ class Distill(Phase):
         merge = merge.model_copy(update={"fit": merge.fit.with_factors(factors)})
         (after,) = self.evaluator.evaluate([state.graph.resolve(merge)], state.selection_documents)
         is_kept = not is_clearly_ahead(objective, before, after)
-        self.report_gain(state, "Gradient steps on the fit", before, after, "selection", is_kept)
+        self.report_gain(state, "Gradient descent on the fit", before, after, "selection", is_kept)
         if not is_kept:
             return state
         state = replace(state, entrants=((f"{origin}, with gradient steps", merge), *state.entrants))

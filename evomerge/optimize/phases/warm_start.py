@@ -63,7 +63,7 @@ class WarmStart(Phase):
         probe = [pool.take(slice(3 * FIRST_SAMPLE[self.device])) for pool in state.search_documents]
         before, after = self.evaluate(state, [start, genes], probe)
         is_kept = state.objective.fitness(after) >= state.objective.fitness(before)
-        self.report_gain(state, f"Gradient steps ({self.title})", before, after, "search", is_kept)
+        self.report_gain(state, f"Gradient descent ({self.title})", before, after, "search", is_kept)
         return genes if is_kept and not np.array_equal(genes, start) else None
 
     def _ascend(self, state: StageState, start: np.ndarray, steps: int) -> np.ndarray:
