@@ -203,7 +203,7 @@ def evaluate(
     from evomerge.recipe.loading import open_recipe
 
     settings = open_recipe(recipe, task_path).validated()
-    from evomerge.commands.eval import score_models
+    from evomerge.commands.eval import paired, score_models
     from evomerge.fitness.verdict import compare_models
     from evomerge.run.history import to_json
     from evomerge.run.terminal import print_comparison
@@ -214,7 +214,7 @@ def evaluate(
         return print(to_json({model: each.scores for model, each in evaluations.items()}))
     batches = [result.batch for result in evaluations[models[0]].tasks]
     print_comparison(
-        json.loads(to_json([*map(asdict, compare_models(evaluations))])),
+        json.loads(to_json([*map(asdict, compare_models(paired(evaluations)))])),
         {batch.task.name: batch.task.metric for batch in batches},
         {batch.task.name: len(batch.documents) for batch in batches},
     )

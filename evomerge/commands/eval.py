@@ -18,7 +18,7 @@ from evomerge.commands.prepare import task_loader
 from evomerge.errors import InputError
 from evomerge.fitness.baselines import evaluate_baselines
 from evomerge.fitness.evaluator import Baseline, Evaluator
-from evomerge.fitness.results import DocumentBatch, Evaluation
+from evomerge.fitness.results import DocumentBatch, Evaluation, TaskResult
 from evomerge.fitness.task import Task
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.graph import MergeGraph
@@ -38,7 +38,7 @@ def score_models(
 ) -> dict[str, Evaluation]:
     """Returns each model's evaluation. A model is a name in the recipe, a folder, a hub id or a saved merge.
 
-    `scale` applies to the saved merges among them. All evaluations refer to the same documents, so they can be paired.
+    `scale` applies to the saved merges among them.
     """
     if holdout and not recipe.fitness.holdout:
         raise InputError("--holdout: the recipe holds nothing out")
@@ -48,23 +48,30 @@ def score_models(
     evaluations: dict[str, Evaluation] = {}
     for model, graph in graphs.items():
         log.info("scoring %s", model)
-        own = _score(graph, recipe, options, holdout)
-        evaluations[model] = _on_the_documents_of(next(iter(evaluations.values()), own), own, model)
-        _warn_if_searched(model, own)
+        evaluations[model] = _score(graph, recipe, options, holdout)
+        _warn_if_searched(model, evaluations[model])
         gc.collect()  # the next model's memory plan needs this one's memory back
     return evaluations
 
 
-def _on_the_documents_of(first: Evaluation, own: Evaluation, model: str) -> Evaluation:
-    """Returns the evaluation with the first one's tasks. Each model loads its own, for its own tokenizer."""
-    for theirs, ours in zip(first.tasks, own.tasks, strict=True):
-        if [each.dedup_keys[0] for each in theirs.batch.documents] != [
-            each.dedup_keys[0] for each in ours.batch.documents
-        ]:
+def paired(evaluations: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Returns the evaluations with the first one's tasks. Each model loads its own, for its own tokenizer."""
+    first, *_ = evaluations.values()
+
+    def on_the_same_documents(model: str, theirs: TaskResult, ours: TaskResult) -> TaskResult:
+        wanted, found = ([each.dedup_keys[0] for each in result.batch.documents] for result in (theirs, ours))
+        if wanted != found:
             raise InputError(
                 f"{model} gets other documents of {ours.batch.task.name} than the first model; score it alone"
             )
-    return replace(own, tasks=tuple(replace(b, batch=a.batch) for a, b in zip(first.tasks, own.tasks, strict=True)))
+        return replace(ours, batch=theirs.batch)
+
+    return {
+        model: replace(
+            own, tasks=tuple(on_the_same_documents(model, *pair) for pair in zip(first.tasks, own.tasks, strict=True))
+        )
+        for model, own in evaluations.items()
+    }
 
 
 def _warn_if_searched(model: str, evaluation: Evaluation) -> None:

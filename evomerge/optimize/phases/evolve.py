@@ -34,7 +34,7 @@ class Evolve(Phase):
         evolution, stage = _Evolution(self, replace(state, budget=budget)), self.stage
         self.callback.on_phase_begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", budget.left)
         finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
-        if finds:  # the final scores these two anyway
+        if finds:  # later phases score these two anyway
             origin = state.start if state.warm_genes is None else state.warm_genes
             models = [state.graph.as_written(state.space.decode(genes)) for genes in (origin, finds[0][1])]
             before, after = self.evaluator.evaluate(models, state.selection_documents)
