@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import pytest
 import tiny
@@ -11,7 +12,10 @@ from parts import blend_of, sources_of
 from scipy import stats
 
 from evomerge.checkpoint import download_progress
+from evomerge.commands.ask import read_prompts
+from evomerge.logs import logging_to_stderr
 from evomerge.merge.graph import MergeGraph
+from evomerge.run.terminal import showing_progress
 
 TEMPLATE = "{% for turn in messages %}Q: {{ turn.content }}{% endfor %}{{ '\\nA:' if add_generation_prompt }}"
 
@@ -64,6 +68,22 @@ def test_ask_names_bad_input_and_keeps_control_characters_from_the_terminal(plan
         ("a", "--scale", "a"): "NAME=FACTOR",
     }.items():
         assert cause in cli("ask", merge, *options, fails=True).err
+
+
+def test_ask_finds_the_column_of_prompts_in_any_capitals(tmp_path):
+    (tmp_path / "rows.csv").write_text("ID,Text,PROMPT\n1,a,b\n")
+    assert read_prompts(tmp_path / "rows.csv") == ["b"]
+
+
+def test_a_terminal_gets_each_phase_before_its_messages(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    with logging_to_stderr(), showing_progress(quiet=False) as progress:
+        for phase in ("first", "second"):
+            progress.on_phase_begin(phase, total=2, unit="steps")
+            logging.getLogger("evomerge").info("within the %s", phase)
+            progress.on_progress(None)
+    lines = re.findall(r"\[0:00:\d\d\] \w+|within the \w+", capsys.readouterr().err)
+    assert [line.split()[-1] for line in lines] == ["first", "first", "second", "second"] and lines[0][0] == "["
 
 
 def test_scale_multiplies_one_sources_task_vector(planted, cli):

@@ -79,9 +79,8 @@ def read_prompts(path: Path) -> list[str]:
             return [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     prompts = []
     for place, cells in read_rows(path):
-        column = next(
-            (name for name in _PROMPT_COLUMNS if name in cells), next(iter(cells)) if len(cells) == 1 else None
-        )
+        named = (name for wanted in _PROMPT_COLUMNS for name in cells if name.casefold() == wanted)
+        column = next(named, next(iter(cells)) if len(cells) == 1 else None)
         if column is None or not isinstance(cells[column], str):
             raise InputError(f"{path}: {place} needs a text under 'prompt'; it has {', '.join(cells)}")
         prompts.append(cells[column])

@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from evomerge.optimize.callbacks import Callback
@@ -26,23 +27,18 @@ class ProgressBar(Callback):
     """Shows progress as a live bar on a terminal, and as plain lines elsewhere."""
 
     def __init__(self, bar: Progress | None = None) -> None:
-        self._bar, self._title, self._began = bar, "", time.monotonic()
+        self._bar, self._started = bar, time.monotonic()
 
     def on_phase_begin(self, title: str, total: int | None = None, unit: str = "", seconds: float = math.inf) -> None:
-        self.end_phase()
         self._title, self._total, self._unit, self._deadline = title, total, unit, time.monotonic() + seconds
         self._began = self._last_line = time.monotonic()
         self._done = 0
         if self._bar is None:
             return log.info("%s", title)
+        log.info("[%s] %s", timedelta(seconds=int(self._began - self._started)), title)
         for task in self._bar.task_ids:
             self._bar.remove_task(task)
         self._task = self._bar.add_task(title, total=total, status="")
-
-    def end_phase(self) -> None:
-        """Leaves a line with the phase's time above the live one."""
-        if self._bar is not None and self._title:
-            log.info("%s (%s)", self._title, duration(time.monotonic() - self._began))
 
     def on_progress(self, best: float | None) -> None:
         self._done += 1
@@ -67,10 +63,9 @@ def showing_progress(quiet: bool) -> Iterator[ProgressBar]:
     if quiet or not console.is_terminal:
         yield ProgressBar()
         return
-    title, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
-    with Progress(SpinnerColumn(), title, BarColumn(20), status, console=console, transient=True) as bar:
-        yield (progress := ProgressBar(bar))
-        progress.end_phase()
+    columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.fields[status]}", markup=False)
+    with Progress(*columns, console=console, transient=True) as bar:
+        yield ProgressBar(bar)
 
 
 def print_summary(summary: dict[str, Any]) -> None:
