@@ -225,3 +225,14 @@ def test_check_prints_a_recipe_that_means_the_same(planted, cli):
         "layer by layer"
         in cli("check", tiny.write_recipe(planted, "ab", ["choice"]), "--max-memory", "400KB", "--device", "cpu").out
     )
+
+
+@pytest.mark.parametrize(
+    ("task", "budget", "evolves"), [("known", {}, False), ("known", {"candidates": 2}, True), ("prose", {}, True)]
+)
+def test_evolution_is_skipped_only_without_a_budget_and_at_a_perfect_score(planted, search, task, budget, evolves):
+    tiny.write_task(planted, "known", "multiple_choice", tiny.choices_answered_by(tiny.load(planted / "a"), 30))
+    stage = {"name": "path", "space": "data_flow", "warm_start": False, "rank_by": "metric", "population": 3} | budget
+    run = search(tiny.write_recipe(planted, "ab", [{"name": task, "limit": 30}], stages=[stage]))
+    assert bool(run.history) == evolves and ("too close to a perfect score" in run.output.err) != evolves
+    assert task != "known" or run.result["holdout"]["winner"]["scores"] == {"known": 1.0}

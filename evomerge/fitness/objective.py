@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from evomerge.fitness.results import Evaluation, TaskResult
 from evomerge.fitness.settings import SourceFloor
+from evomerge.fitness.significance import is_proportion
 from evomerge.fitness.task import Task
 
 _SHORTFALL_PENALTY = 2.0
@@ -71,6 +72,14 @@ class Objective:
     def fitness(self, result: Evaluation) -> float:
         """Returns the weighted mean minus the penalty for missed floors, which is what the search maximises."""
         return self.mean(result) - _SHORTFALL_PENALTY * self.shortfall(result)
+
+    def headroom(self, result: Evaluation) -> float:
+        """Returns the most that any model could gain on these documents, which is infinite if a score has no top."""
+        is_bounded = all(
+            each.batch.task.sign > 0 and not each.batch.task.settings.reward and is_proportion(each) and each.score <= 1
+            for each in result.tasks
+        )
+        return 1 - self.fitness(result) if is_bounded and not self.shortfall(result) else math.inf
 
     def rank_key(self, result: Evaluation) -> tuple[bool, float]:
         """Returns the sort key for finalists: first whether every floor is met, then the fitness."""

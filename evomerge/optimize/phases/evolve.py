@@ -1,5 +1,6 @@
 """The evolution phase: ask the optimiser, score, tell, until the budget is spent or nothing improves."""
 
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from evomerge.optimize.racing import RaceResult, is_mostly_noise, race
 from evomerge.optimize.sampling import FIRST_SAMPLE, SampleSchedule, first_sample_size
 from evomerge.optimize.state import StageState
 from evomerge.runtime.sharding import DEVICES
+
+log = logging.getLogger(__name__)
 
 _CHECK_EVERY = 3  # generations, in a stage with no budget
 _MIN_GAIN, _MIN_GAIN_ON_A_FIT = 0.002, 0.05  # the gradient steps that follow a fit make up for less than that
@@ -80,6 +83,9 @@ class _Evolution:
         stage, origin = self._stage, np.zeros(self._subspace.dimensions)
         is_checked = not (stage.has_budget and self._samples.is_fixed)
         record = self._check(origin) if is_checked else -math.inf
+        if not stage.has_budget and not self._optimizer.keeps_a_front and self._is_nearly_perfect(origin):
+            log.info("The start is too close to a perfect score for evolution to improve it.")
+            return []
         checkpoint, checks_without_gain = origin, 0
         for generation in count():
             if self.candidates == stage.candidates or self._state.budget.left <= 0 or not self._generation(generation):
@@ -168,6 +174,10 @@ class _Evolution:
         (fitness,) = self._validate([point])
         self._callback.on_comparison({"stage": self._stage.name, "candidates": self.candidates, "fitness": fitness})
         return fitness
+
+    def _is_nearly_perfect(self, point: np.ndarray) -> bool:
+        (evaluation,) = self._phase.evaluate(self._state, [self._subspace.genes(point)], self._samples.validation)
+        return self._state.objective.headroom(evaluation) <= self._min_gain
 
     def _validate(self, points: Sequence[np.ndarray]) -> list[float]:
         evaluations = self._phase.evaluate(self._state, map(self._subspace.genes, points), self._samples.validation)
