@@ -100,6 +100,14 @@ def test_the_fit_is_its_formula_and_gradient_steps_lower_the_divergence(tmp_path
     assert 0 < np.mean(divergences[-3:]) < np.mean(divergences[:3])
 
 
+def test_a_router_that_is_a_linear_module_is_left_as_blended(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "phimoe", tiny.FAMILIES["mixtral"])
+    save_sources(tmp_path, "phimoe")
+    sources = sources_of(tmp_path, "base", "a", "b")
+    names = fit(engine_of(sources), sources).factors.tensors
+    assert names and all("self_attn" in name for name in names)
+
+
 def test_the_first_gradient_step_has_the_divergence_of_stock_transformers(tmp_path):
     save_sources(tmp_path, "llama")
     sources = sources_of(tmp_path, "base", "a", "b")

@@ -7,8 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from parts import engine_of, sources_of, write
-from test_fit import TASKS
+from test_fit import TASKS, save_sources
 
+from evomerge.checkpoint.tensors import TensorKey
+from evomerge.engine.fit.activations import add_gram
 from evomerge.engine.requests import RepairRequest, SkipRequest
 from evomerge.errors import InputError
 from evomerge.merge.graph import MergeGraph
@@ -72,6 +74,42 @@ def test_a_repaired_path_is_closer_to_its_teacher_in_stock_transformers(tmp_path
 
     repaired = path.model_copy(update={"fit": fit_of(factors)})
     assert error("repaired", repaired) < (1 if family == "gemma2" else 0.8) * error("cut", path)
+
+
+@pytest.mark.parametrize(
+    ("family", "role"),
+    [("qwen2", "self_attn.v_proj"), ("gpt2", "attn.c_attn"), ("bloom", "self_attention.query_key_value")],
+)
+def test_a_repaired_matrix_is_the_regression_of_each_teachers_outputs(tmp_path, family, role):
+    save_sources(tmp_path, family)
+    sources, path = sources_of(tmp_path, "base", "a", "b"), LayerPath(name="cut", ends="a", path=[Hop("base", 0)])
+    request, teachers = RepairRequest(TASKS, ridge=0.1, focus=1.0), [sources.models[name] for name in "ab"]
+    factors = engine_of(sources).fit(MergeGraph.of(sources, [path]).result, teachers, request).factors.tensors
+
+    def inputs_and_outputs(folder, task):
+        model, seen = tiny.load(folder), []
+        module = next(each for name, each in model.named_modules() if name.endswith(f".0.{role}"))
+        module.register_forward_hook(lambda _, given, output: seen.append((given[0][0].double(), output[0].double())))
+        for each in task.requests:
+            model(torch.tensor([each.tokens[:-1]]))
+        return map(torch.cat, zip(*seen, strict=True))
+
+    gram, products, cut = 0, 0, write(sources, tmp_path / "cut", path)
+    for name, task in zip("ab", TASKS, strict=True):
+        (inputs, outputs), (_, wanted) = inputs_and_outputs(cut, task), inputs_and_outputs(tmp_path / name, task)
+        weighted = task.weight / len(inputs) * inputs / inputs.square().mean(1, keepdim=True)
+        gram, products = gram + weighted.T @ inputs, products + (wanted - outputs).T @ weighted
+    expected = products @ torch.linalg.inv(gram + 0.1 * gram.diag().diag())
+    left, right = (factors[f"{TensorKey(0, role + '.weight')}.{side}"].double() for side in ("left", "right"))
+    assert (left @ right - (expected.T if family == "gpt2" else expected)).norm() < 0.01 * expected.norm()
+
+
+@given(width=st.integers(1, 900), seed=st.integers(0, 99))
+def test_a_gram_matrix_in_blocks_is_the_plain_product(width, seed):
+    rows, total = torch.randn(2, 5, width, generator=torch.Generator().manual_seed(seed)), torch.zeros(width, width)
+    for batch in rows:
+        add_gram(total, batch)
+    torch.testing.assert_close(total, rows.flatten(0, 1).T @ rows.flatten(0, 1), rtol=0.02, atol=0.2)
 
 
 def test_a_repair_does_not_try_to_build_an_attention_sink(tmp_path):

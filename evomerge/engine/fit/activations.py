@@ -2,22 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.engine.fit.runner import Batch, LayerRunner
+from evomerge.engine.fit.runner import Batch, LayerRunner, Linear
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.requests import FitTask
 from evomerge.merge.devices import upload
 
 LayerFunction = Callable[[Tensor, Any], Tensor]
+_LEAST_BLOCK, _MOST_BLOCKS = 192, 4  # the width of a block of a Gram matrix, and their number along a side
 
 
 @dataclass
@@ -57,14 +58,17 @@ def embed_task(runner: LayerRunner, task: FitTask, focus: float, plan: MemoryPla
 def input_groups(run: LayerFunction, modules: Mapping[str, torch.nn.Module], batch: Activations) -> list[list[str]]:
     """Returns the roles in the order in which the layer uses them, grouped by their input.
 
-    A matrix is left out unless it is used once, on every token.
+    A matrix is left out unless it is used once, on every token, by a module that returns only the product.
     """
     seen: list[tuple[str, Tensor]] = []
+
+    def record(role: str, _: Any, arguments: tuple[Tensor, ...], output: Any) -> None:
+        if isinstance(output, Tensor):  # some routers are linear modules that also return their choice
+            seen.append((role, arguments[0]))
+
     with ExitStack() as hooks:
         for role, module in modules.items():
-            hooks.enter_context(
-                module.register_forward_pre_hook(lambda _, inputs, role=role: seen.append((role, inputs[0])))
-            )
+            hooks.enter_context(module.register_forward_hook(partial(record, role)))
         run(batch.hidden, batch.arguments)
     uses, groups = Counter(role for role, _ in seen), dict[int, list[str]]()
     for role, inputs in seen:
@@ -75,10 +79,29 @@ def input_groups(run: LayerFunction, modules: Mapping[str, torch.nn.Module], bat
 
 def input_of(run: LayerFunction, module: torch.nn.Module, batch: Activations) -> Tensor:
     """Runs the layer as far as this module, and returns its input with a row for each token."""
+    return _at(module, lambda inputs: inputs.flatten(0, -2), run, batch)
+
+
+def weights_of(run: LayerFunction, modules: Mapping[str, torch.nn.Module], batch: Activations) -> dict[str, Linear]:
+    """Returns the weights of these modules, which they may hold only while the layer runs."""
+    first = next(iter(modules.values()))
+    return _at(first, lambda _: {role: Linear.of(module) for role, module in modules.items()}, run, batch)
+
+
+def input_and_result(run: LayerFunction, module: torch.nn.Module, batch: Activations) -> tuple[Tensor, Tensor]:
+    """Runs the whole layer, and returns this module's input and the layer's output."""
     seen: list[Tensor] = []
+    with module.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].flatten(0, -2))):
+        result = run(batch.hidden, batch.arguments)
+    return seen[0], result
+
+
+def _at[T](module: torch.nn.Module, read: Callable[[Tensor], T], run: LayerFunction, batch: Activations) -> T:
+    """Runs the layer as far as this module, and returns what `read` makes of its input."""
+    seen: list[T] = []
 
     def stop(_: Any, arguments: tuple[Tensor, ...]) -> None:
-        seen.append(arguments[0].flatten(0, -2))
+        seen.append(read(arguments[0]))
         raise _Seen
 
     with module.register_forward_pre_hook(stop), suppress(_Seen):
@@ -86,28 +109,18 @@ def input_of(run: LayerFunction, module: torch.nn.Module, batch: Activations) ->
     return seen[0]
 
 
-def trace(
-    run: LayerFunction, modules: Sequence[torch.nn.Module], batch: Activations, to_the_end: bool = False
-) -> tuple[Tensor, list[Tensor]]:
-    """Returns the input of modules that share one, and their outputs or, with `to_the_end`, the layer's output."""
-    inputs, outputs = list[Tensor](), dict[torch.nn.Module, Tensor]()
-
-    def record(module: torch.nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        inputs.append(arguments[0].flatten(0, -2))
-        outputs[module] = output.flatten(0, -2).clone()  # the layer may go on in place
-        if len(outputs) == len(modules) and not to_the_end:
-            raise _Seen
-
-    with ExitStack() as hooks, suppress(_Seen):
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(record))
-        last = run(batch.hidden, batch.arguments).flatten(0, -2)
-    return inputs[0], [last] if to_the_end else [outputs[module] for module in modules]
-
-
 def row_factors(inputs: Tensor, weights: Tensor) -> Tensor:
     """Returns what each row is multiplied by. A few tokens have huge activations, and would otherwise decide a fit."""
     return (weights / (inputs.square().mean(1) + 1e-12)).sqrt()[:, None]
+
+
+def add_gram(total: Tensor, rows: Tensor) -> None:
+    """Adds rowsᵀ · rows. It is symmetric, so the blocks below the diagonal are copied and not computed."""
+    step = max(_LEAST_BLOCK, -(-len(total) // _MOST_BLOCKS))
+    for start in range(0, len(total), step):
+        block, after = slice(start, start + step), slice(start + step, None)
+        add_product(total[block, start:], rows[:, block], rows[:, start:])
+        total[after, block] = total[block, after].T
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -10,7 +10,7 @@ from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.fit.activations import (
     Activations,
     LayerFunction,
-    add_product,
+    add_gram,
     embed_task,
     input_groups,
     input_of,
@@ -74,7 +74,7 @@ def _grams(run: LayerFunction, module: torch.nn.Module, batches: Sequence[Activa
         for total, (rows, weights) in zip(sums, batch.parts, strict=True):
             chosen = inputs.index_select(0, rows).float()
             chosen *= row_factors(chosen, weights)
-            add_product(total, chosen, chosen)
+            add_gram(total, chosen)
     prompts, answers = sums
     grams = Grams(prompts.add_(answers), answers)
     return Grams(*(each.cpu() for each in grams)) if offloads else grams

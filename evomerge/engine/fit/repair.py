@@ -3,8 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -13,14 +14,16 @@ from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.fit.activations import (
     Activations,
     LayerFunction,
+    add_gram,
     add_product,
     embed_task,
+    input_and_result,
     input_groups,
     input_of,
     row_factors,
-    trace,
+    weights_of,
 )
-from evomerge.engine.fit.runner import LayerRunner, corrected, named_factors
+from evomerge.engine.fit.runner import LayerRunner, Linear, named_factors, with_weights
 from evomerge.engine.fit.solver import RidgeSolver
 from evomerge.engine.memory_plan import MemoryPlan
 from evomerge.engine.requests import FitResult, RepairRequest, SkipRequest
@@ -57,6 +60,7 @@ class _Statistics:
         self._sums: list[Tensor] = []
 
     def add(self, inputs: Tensor, errors: Sequence[Tensor], weights: Tensor, has_outliers: bool) -> None:
+        """Adds a batch, which has a row for each token."""
         inputs, errors = inputs.float(), [each.float() for each in errors]
         if has_outliers:
             sizes = errors[-1].square().mean(1)
@@ -66,14 +70,64 @@ class _Statistics:
         self._sums = self._sums or [
             torch.zeros(each.shape[1], inputs.shape[1], device=inputs.device) for each in (inputs, *errors)
         ]
-        for total, left in zip(self._sums, (inputs, *(each * factors for each in errors)), strict=True):
-            add_product(total, left, inputs)
+        add_gram(self._sums[0], inputs)
+        for total, each in zip(self._sums[1:], errors, strict=True):
+            add_product(total, each * factors, inputs)
+
+    def add_outputs(self, inputs: "_Statistics", ours: Sequence[Linear], theirs: Sequence[Linear]) -> None:
+        """Adds the errors of matrices' outputs, given sums over the error of their input and over a column of ones.
+
+        That takes far fewer products than computing each output of the path and of the teacher.
+        """
+        gram, differences, ones = inputs._sums
+        sums = [gram]
+        for own, wanted in zip(ours, theirs, strict=True):
+            weight = wanted.weight.float()
+            sums.append(weight @ differences + (weight - own.weight) @ gram)
+            if own.bias is not None and wanted.bias is not None:
+                sums[-1] += (wanted.bias.float() - own.bias)[:, None] * ones
+        self._sums = [*map(Tensor.add_, self._sums, sums)] or sums
 
     def solve(self, ridge: float, rank: int) -> list[tuple[Tensor, Tensor]]:
         """Returns the factors of each output's correction, or none if the inputs are not finite."""
         gram, *products = self._sums
         solver = RidgeSolver(gram, ridge)
         return [solver.regress(each, min(rank, *each.shape)) for each in products if solver.is_solvable]
+
+
+class _LayerRepair:
+    """Holds one layer of the path, and each task's batches before it and before the teacher's layer."""
+
+    def __init__(
+        self, runner: LayerRunner, depth: int, tasks: Sequence[Sequence[Activations]],
+        teachers: Sequence[_Teacher], origin: int, following: int,
+    ) -> None:  # fmt: skip
+        self.run, self.modules = runner.layer(depth), runner.linear_modules(depth)
+        self._tasks, self._teachers, self._origin = tasks, teachers, origin
+        self._entering = [each.entering(origin) for each in teachers]
+        self._leaving = [each.entering(max(following, origin + 1)) for each in teachers]
+
+    def output_errors(self, weights: Mapping[str, Linear]) -> _Statistics:
+        """Returns how the outputs of these matrices, which share an input, differ from the teachers'."""
+        statistics, first = _Statistics(), next(iter(weights))
+        for batches, teacher, entering in zip(self._tasks, self._teachers, self._entering, strict=True):
+            their_run, theirs = teacher.runner.layer(self._origin), teacher.runner.linear_modules(self._origin)
+            of_the_task = _Statistics()
+            for batch, their_batch in zip(batches, entering, strict=True):
+                inputs = input_of(self.run, self.modules[first], batch)
+                errors = [input_of(their_run, theirs[first], their_batch) - inputs, torch.ones_like(inputs[:, :1])]
+                of_the_task.add(inputs, errors, batch.weights, has_outliers=False)
+            wanted = weights_of(their_run, {role: theirs[role] for role in weights}, entering[0])
+            statistics.add_outputs(of_the_task, list(weights.values()), list(wanted.values()))
+        return statistics
+
+    def hidden_state_errors(self, role: str) -> _Statistics:
+        """Returns how the layer's output differs from the teachers' hidden states, on this matrix's input."""
+        statistics = _Statistics()
+        for batch, theirs in zip(chain(*self._tasks), chain(*self._leaving), strict=True):
+            inputs, hidden = input_and_result(self.run, self.modules[role], batch)
+            statistics.add(inputs, [_missing(hidden, theirs.hidden)], batch.weights, has_outliers=True)
+        return statistics
 
 
 def repair(
@@ -88,31 +142,21 @@ def repair(
     tasks = [list(embed_task(runner, task, request.focus, plan)) for task in request.tasks]
     beside = [_Teacher(runners[teacher], batches) for teacher, batches in zip(teachers, tasks, strict=True)]
     for depth, (origin, following) in enumerate(pairwise([*model.origins, len(teachers[0].layers)])):
-        run, modules, fitted = runner.layer(depth), runner.linear_modules(depth), dict[str, tuple[Tensor, Tensor]]()
-        entering = [each.entering(origin) for each in beside]
-        leaving = [each.entering(max(following, origin + 1)) for each in beside]
-        is_intact = following == depth + 1 and all(
-            each.layers[: depth + 1] == model.layers[: depth + 1] for each in teachers
-        )
-        groups = [] if is_intact else input_groups(run, modules, tasks[0][0])
-        last = groups and _adds_to_the_stream(run, modules, groups, tasks[0][0])
-        for roles in groups:
-            statistics, is_last = _Statistics(), roles == [last]
-            for batches, teacher, before, after in zip(tasks, beside, entering, leaving, strict=True):
-                their_run, theirs = teacher.runner.layer(origin), teacher.runner.linear_modules(origin)
-                for batch, their_batch, their_next in zip(batches, before, after, strict=True):
-                    with corrected(modules, fitted):
-                        inputs, outputs = trace(run, [modules[role] for role in roles], batch, to_the_end=is_last)
-                    if is_last:
-                        errors = [_missing(outputs[0], their_next.hidden)]
-                    else:
-                        _, wanted = trace(their_run, [theirs[role] for role in roles], their_batch)
-                        errors = [a - b for a, b in zip(wanted, outputs, strict=True)]
-                    statistics.add(inputs, errors, batch.weights, has_outliers=is_last)
-            for role, pair in zip(roles, statistics.solve(request.ridge, _RANK_OF_A_REPAIR), strict=False):
-                fitted[role] = pair
-                factors |= named_factors(str(TensorKey(depth, role)), modules[role], *pair)
-        with corrected(modules, fitted):
+        layer = _LayerRepair(runner, depth, tasks, beside, origin, following)
+        run, modules, sample = layer.run, layer.modules, tasks[0][0]
+        is_unchanged = all(each.layers[: depth + 1] == model.layers[: depth + 1] for each in teachers)
+        groups = [] if is_unchanged and following == depth + 1 else input_groups(run, modules, sample)
+        last = groups and _adds_to_the_stream(run, modules, groups, sample)
+        if is_unchanged:  # only what is skipped after this layer is missing
+            groups = [roles for roles in groups if roles == [last]]
+        with ExitStack() as repaired:
+            for roles in groups:
+                weights = weights_of(run, {role: modules[role] for role in roles}, sample)
+                errors = layer.hidden_state_errors(roles[0]) if roles == [last] else layer.output_errors(weights)
+                for role, pair in zip(roles, errors.solve(request.ridge, _RANK_OF_A_REPAIR), strict=False):
+                    repaired.enter_context(with_weights(modules[role], weights[role].plus(*pair)))
+                    factors |= named_factors(str(TensorKey(depth, role)), modules[role], *pair)
+            del layer  # it holds the teachers' earlier hidden states
             tasks = [_through(run, batches) for batches in tasks]
     return FitResult(Factors(factors))
 

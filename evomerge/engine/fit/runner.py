@@ -1,4 +1,4 @@
-"""Defines what a fit needs of a backend, and runs a layer with low-rank corrections that are not merged in."""
+"""Defines what a fit needs of a backend, and runs a layer with corrections that its model does not have."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +21,22 @@ class Batch(NamedTuple):
     size: int
     rows: dict[int, np.ndarray]  # by the index of a sequence, its tokens' rows
     inputs: Any  # the backend's own
+
+
+class Linear(NamedTuple):
+    """Holds a linear module's weight, as [outputs, inputs], and its bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, module: Any) -> "Linear":
+        """Returns the tensors that the module holds now."""
+        return cls(module.weight.T if is_transposed(module) else module.weight, module.bias)
+
+    def plus(self, outer: Tensor, inner: Tensor) -> "Linear":
+        """Returns the weights with a low-rank correction merged in."""
+        return self._replace(weight=torch.addmm(self.weight.float(), outer, inner).to(self.weight.dtype))
 
 
 class LayerRunner(Protocol):
@@ -71,3 +87,13 @@ def corrected(modules: Mapping[str, torch.nn.Module], factors: LayerFactors) -> 
         for role, pair in factors.items():
             hooks.enter_context(modules[role].register_forward_hook(partial(add, *pair)))
         yield
+
+
+@contextmanager
+def with_weights(module: torch.nn.Module, weights: Linear) -> Iterator[None]:
+    """Has the module multiply by other weights until the block ends. At a high rank, this beats `corrected`."""
+    vars(module)["forward"] = partial(torch.nn.functional.linear, weight=weights.weight, bias=weights.bias)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
