@@ -160,6 +160,7 @@ def ask(
     merge: SavedMerge,
     prompts: Annotated[list[str] | None, Argument(metavar="PROMPT...")] = None,
     file: Annotated[Path | None, Option(help="Prompts: one a line, or a table's column `prompt`.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Word each prompt as this task of the run does.")] = None,
     chat: Annotated[bool | None, Option(help="Use the chat template.", show_default="if there is one")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.", show_default="128")] = None,
     until: Annotated[list[str] | None, Option(metavar="TEXT", help="End an answer at this text.")] = None,
@@ -177,7 +178,11 @@ def ask(
     if not (prompts := [*(prompts or []), *(command.read_prompts(file) if file else [])]):
         raise InputError("give a prompt, or a --file that has some")
     question = command.Question(prompts, chat, max_tokens, [each for each in until or [] if each])
-    answered = list(zip(prompts, command.ask(merge, question, moved, factors, options), strict=True))
+    if task is not None:
+        if chat is not None:
+            raise InputError("--task decides whether the chat template is used, so leave out --chat and --no-chat")
+        question = command.worded_as_task(question, merge, task)
+    answered = list(zip(question.prompts, command.ask(merge, question, moved, factors, options), strict=True))
     if as_json:
         return print(json.dumps([{"prompt": prompt, "answers": answers} for prompt, answers in answered]))
     for prompt, answers in answered:

@@ -57,7 +57,7 @@ def test_the_default_population_fills_eight_gpus(planted, gpu, search):
     assert [line["generation"] for line in history] == [0] * 8 + [1] * 2
 
 
-@pytest.mark.parametrize(("tasks", "plan"), [(TASKS, "a live model"), (TASKS[:2], "layer by layer")])
+@pytest.mark.parametrize(("tasks", "plan"), [(TASKS, "one candidate"), (TASKS[:2], "layer by layer")])
 def test_streamed_sources(planted, gpu, as_on_the_cpu, monkeypatch, tasks, plan):
     changes = {"resident": 40_000} | ({} if "write" in tasks else {"live": 0})
     monkeypatch.setattr("evomerge.runtime.launch.plan_memory", lambda *given: replace(plan_memory(*given), **changes))

@@ -70,6 +70,34 @@ def test_ask_names_bad_input_and_keeps_control_characters_from_the_terminal(plan
         assert cause in cli("ask", merge, *options, fails=True).err
 
 
+def test_ask_words_a_prompt_as_a_task_of_the_run_does(planted, search, cli):
+    for name in ("base", "a", "b"):
+        (planted / name / "chat_template.jinja").write_text(
+            "{% for m in messages %}{{ m.content }} {% endfor %}{{ end }}"
+        )
+    (planted / "rows.csv").write_text("Text,label\n" + "".join(f"{each} x,a\n" for each in "abcdefgh"))
+    common = {"data": "rows.csv", "answer": "label"}
+    tasks = [
+        common | {"name": "plain", "prompt": "Q: {{text}}\nA: ", "generation": {"until": "e"}},
+        common | {"name": "chatty", "prompt": "text", "chat": True, "system": "s", "template_kwargs": {"end": "A:"}},
+        common | {"name": "two", "prompt": "{{text}} {{row['label']}}"},
+    ]
+    stage = {"name": "blend", "space": "parameters", "warm_start": False, "candidates": 1}
+    run = search(tiny.write_recipe(planted, "ab", tasks, stages=[stage], keep_chat=False)).folder
+
+    def answers(*options):
+        return json.loads(cli("ask", run, *options, "--max-tokens", 8, "--json").out)[0]["answers"]
+
+    assert answers("cd", "--task", "plain") == answers("Q: cd\nA:", "--no-chat", "--until", "e")
+    assert answers("cd", "--task", "chatty") == answers("s cd A:", "--no-chat") != answers("cd")
+    for folder, task, cause in [
+        (run, "plan", "mean 'plain'"),
+        (run, "two", "['label', 'text']"),
+        (run / "model", "plain", "not a run folder"),
+    ]:
+        assert cause in cli("ask", folder, "cd", "--task", task, fails=True).err
+
+
 def test_ask_finds_the_column_of_prompts_in_any_capitals(tmp_path):
     (tmp_path / "rows.csv").write_text("ID,Text,PROMPT\n1,a,b\n")
     assert read_prompts(tmp_path / "rows.csv") == ["b"]

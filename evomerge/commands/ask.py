@@ -12,12 +12,15 @@ from evomerge.commands.apply import open_merge
 from evomerge.commands.local_evaluator import local_evaluator
 from evomerge.engine.memory_plan import Workload
 from evomerge.engine.requests import Completion, GenerateRequest
-from evomerge.errors import InputError, error_context
+from evomerge.errors import InputError, error_context, suggestion
 from evomerge.fitness.baselines import make_baseline
 from evomerge.fitness.evaluator import Baseline
 from evomerge.fitness.files.rows import read_rows, suffix_of
+from evomerge.fitness.files.templates import ColumnTemplate
+from evomerge.fitness.settings import TaskSettings
 from evomerge.fitness.tokenization import RequestTokenizer
 from evomerge.merge.scaling import with_scaled_weights
+from evomerge.run.folder import read_state
 from evomerge.runtime.options import Options
 
 _MAX_TOKENS = 128
@@ -31,6 +34,30 @@ class Question(NamedTuple):
     chat: bool | None  # None for a chat template's use wherever the merge has one
     max_tokens: int | None
     until: Sequence[str]
+    task: TaskSettings | None = None  # whose system prompt and template variables apply
+
+
+def worded_as_task(question: Question, folder: Path, name: str) -> Question:
+    """Returns the question with each prompt put into the `prompt` of this task of a run, and with its chat settings."""
+    with error_context("--task"):
+        tasks = {each["name"]: each for each in read_state(folder)["recipe"]["fitness"]["tasks"]}
+        if name not in tasks:
+            raise InputError(f"the run has no task '{name}'.{suggestion(name, tasks)}")
+        task = TaskSettings.model_validate(tasks[name])
+        if task.prompt is None or task.num_fewshot or (task.system and not task.chat):
+            raise InputError(f"'{name}' needs more than a `prompt` template, so type its whole prompt instead")
+        template = ColumnTemplate("prompt", task.prompt, None)
+        if len(columns := set(template.columns)) != 1:
+            raise InputError(f"'{name}' reads the columns {sorted(columns)}, so type its whole prompt instead")
+    prompts = [template.text(dict.fromkeys(columns, each)) for each in question.prompts]
+    if task.chat:
+        return question._replace(prompts=prompts, chat=True, task=task)
+    if task.target_delimiter is None:  # as in the search, a last space belongs to the answer's first token
+        prompts = [each.removesuffix(" ") for each in prompts]
+    until = task.generation.get("until", ["\n"] if task.is_one_line else [])
+    return Question(
+        prompts, False, question.max_tokens, [*question.until, *map(str, until if isinstance(until, list) else [until])]
+    )
 
 
 def ask(
@@ -49,13 +76,15 @@ def ask(
     for name in sorted(sources.models, key=lambda name: name == sources.base):
         models[name] = make_baseline(sources, name, shared, [], now, keeps_chat=True)
 
+    task = question.task or TaskSettings(name="")
+    system, variables = [{"role": "system", "content": task.system}] if task.system else [], task.template_kwargs
+
     def request(own: RequestTokenizer, number: int, prompt: str) -> GenerateRequest:
         limit = question.max_tokens or min(_MAX_TOKENS, own.max_length // 2)
         settings = {"until": list(question.until), "max_gen_toks": limit, "do_sample": False}
         with error_context(f"prompt {number}"):
-            return own.generate(
-                own.chat([{"role": "user", "content": prompt}], {}) if chats else prompt, settings, {}, None
-            )
+            text = own.chat([*system, {"role": "user", "content": prompt}], variables) if chats else prompt
+            return own.generate(text, settings, {}, None)
 
     requests = {
         name: [request(each.tokenizer or shared, *numbered) for numbered in enumerate(question.prompts, 1)]

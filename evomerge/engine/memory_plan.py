@@ -101,7 +101,7 @@ class MemoryPlan:
         if self.spread:
             parts.append("each candidate spread over all GPUs and the host, on the slower transformers backend")
         else:
-            parts.append(f"a live model of {_size(self.live)}" if self.live else "candidates scored layer by layer")
+            parts.append(f"one candidate {_size(self.live)}" if self.live else "candidates scored layer by layer")
         if self.packed:
             parts.append(f"{_size(self.packed)} packed for decoding")
         if self.kv_cache:

@@ -50,14 +50,23 @@ _RENAMED = "column_"
 class ColumnTemplate:
     """Reads a value from a row, by a column's name or by a Jinja template with {{name}} or {{row["any name"]}}."""
 
-    def __init__(self, key: str, given: str, columns: Collection[str]) -> None:
+    def __init__(self, key: str, given: str, columns: Collection[str] | None) -> None:
+        """Takes the file's columns, or None to take the template's names as they are."""
         self._key, self._given = key, given
         self._template: jinja2.Template | None = None
         names, self._by_subscript = {given: given}, list[str]()
         if "{{" in given or "{%" in given:
             with error_context(f"{key} is not a valid template", jinja2.TemplateError):
-                names = self._compile(_TEMPLATES.parse(given), {column.casefold() for column in columns})
-        self._columns = {variable: _column(key, names[variable], columns) for variable in sorted(names)}
+                names = self._compile(_TEMPLATES.parse(given), {column.casefold() for column in columns or ()})
+        self._columns = {
+            variable: name if columns is None else _column(key, name, columns)
+            for variable, name in sorted(names.items())
+        }
+
+    @property
+    def columns(self) -> list[str]:
+        """Returns the names of the columns that are read."""
+        return [*self._columns.values(), *self._by_subscript]
 
     def _compile(self, tree: jinja2.nodes.Template, columns: set[str]) -> dict[str, str]:
         """Returns the name of the column that each of the template's variables stands for."""
@@ -77,7 +86,7 @@ class ColumnTemplate:
 
     def inputs(self, cells: dict[str, Any]) -> list[str]:
         """Returns, as text, the cells that the column name or template reads."""
-        return [as_text(cells.get(column)) for column in (*self._columns.values(), *self._by_subscript)]
+        return [as_text(cells.get(column)) for column in self.columns]
 
     def value(self, cells: dict[str, Any]) -> Any:
         """Returns the column's cell as it is, or the rendered template."""

@@ -35,7 +35,8 @@ class Evolve(Phase):
         # Gradient steps follow the evolution of a fit, and need time too.
         budget = state.budget.part(1 / 2) if state.taught and self.stage.warm_start else state.budget
         evolution, stage = _Evolution(self, replace(state, budget=budget)), self.stage
-        self.callback.on_phase_begin(f"{stage.name}: {stage.optimizer}", stage.candidates, "candidates", budget.left)
+        title = f"{stage.name}: evolving with {stage.optimizer}"
+        self.callback.on_phase_begin(title, stage.candidates, "candidates", budget.left)
         finds = tuple(("the optimiser's find", genes) for genes in evolution.run())
         if finds:  # later phases score these two anyway
             origin = state.start if state.warm_genes is None else state.warm_genes
