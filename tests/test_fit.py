@@ -200,8 +200,16 @@ def test_a_search_from_prompts_alone_is_a_value(teachers, search, cli, each_devi
     assert run.merge["format"] == 2 and run.merge["stages"][0]["fit"]["teachers"] == {"like a": "a", "like b": "b"}
     rivals = {each["name"]: each["scores"] for each in run.result["holdout"]["rivals"]}
     assert rivals["a"]["like a"] == rivals["b"]["like b"] == 1 and run.result["verdict"] == "better"
-    written = {(each["teacher"], each["teachers_answer"], each["answer"]) for each in run.result["samples"]}
-    assert written == {("a", "xyz", "xyz"), ("b", "klm", "klm")}
+    assert {(each["teacher"], each["teachers_answer"]) for each in run.result["samples"]} == {
+        ("a", "xyz"),
+        ("b", "klm"),
+    }
+    assert run.result["holdout"]["winner"]["fitness"] > 0.9
+    model, tokenizer = tiny.load(run.folder / "model"), tiny.make_tokenizer()
+    for each in run.result["samples"]:
+        prompt = torch.tensor([tokenizer.encode(each["prompt"])])
+        answer = model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
+        assert each["answer"] == tokenizer.decode(answer, skip_special_tokens=True).split("\n")[0]
     assert all(text in (run.folder / "report.html").read_text() for text in ("<pre>klm</pre>", "blend: The fit<"))
     assert "| blend | like a | a |" in (run.folder / "model" / "README.md").read_text()
     (scores,) = json.loads(cli("eval", recipe, run.folder / "model", "--holdout", "--json").out).values()

@@ -23,10 +23,10 @@ SHORT = {"warm_start": 2, "candidates": 6, "documents": 8, "selection": 8, "popu
 def as_on_the_cpu(search, cli):
     """Searches on the GPU. The CPU must rebuild the same files, and give the winner the same scores."""
 
-    def run(recipe, *options):
+    def run(recipe, *options, rebuilt_on="cpu"):
         found = search(recipe, "--device", "cuda:0", *options)
         assert "Memory on cuda:0" in found.output.err and "transformers backend" not in found.output.err
-        cli("apply", found.folder, "--out", recipe.parent / "again", "--device", "cpu")
+        cli("apply", found.folder, "--out", recipe.parent / "again", "--device", rebuilt_on)
         assert files_of(recipe.parent / "again") == files_of(found.folder / "model")
         (scores,) = json.loads(cli("eval", recipe, found.folder, "--holdout", "--json", "--device", "cpu").out).values()
         assert scores == pytest.approx(found.result["holdout"]["winner"]["scores"], rel=1e-3)
@@ -71,7 +71,11 @@ def test_adapters_in_and_out(planted, gpu, as_on_the_cpu, cli):
     for name in "ab":
         (planted / name).rename(planted / f"full_{name}")
     write_adapters(planted, "llama", {"target_modules": ["q_proj", "up_proj"]}, {"target_modules": ["q_proj"]})
-    as_on_the_cpu(tiny.write_recipe(planted, "ab", TASKS, stages=[BLEND | SHORT]))
+    # An adapter's product is summed in another order on a GPU, so a CPU's weights differ by rounding.
+    found = as_on_the_cpu(tiny.write_recipe(planted, "ab", TASKS, stages=[BLEND | SHORT]), rebuilt_on="cuda")
+    cli("apply", found.folder, "--out", planted / "rounded", "--device", "cpu")
+    rebuilt, written = (tiny.load(folder).state_dict() for folder in (planted / "rounded", found.folder / "model"))
+    torch.testing.assert_close(rebuilt, written, rtol=0, atol=1e-6)
     merge = write_merge(planted, "ties", {"a": 0.7, "b": 0.4})
     cli("apply", merge, "--out", planted / "whole", "--device", "cpu")
     cli("apply", merge, "--out", planted / "adapter", "--adapter", "--rank", 32, "--device", "cuda")

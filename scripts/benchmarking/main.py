@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -224,7 +225,7 @@ class Benchmark:
         return config | {"dtype": "bfloat16"} | ({} if method == "linear" else {"base_model": base})
 
     def add(self, row, name, seconds, floor, peers, notes=""):
-        print(f"{name}: {_seconds(seconds)}; {notes}", file=sys.stderr, flush=True)
+        print(f"[{time.strftime('%X')}] {name}: {_seconds(seconds)}; {notes}", file=sys.stderr, flush=True)
         self.rows.append((name, seconds, floor, [] if row in self.arguments.no_peer else peers, notes))
         self.save()
 

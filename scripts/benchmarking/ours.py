@@ -74,6 +74,8 @@ def search(recipe, folder, options=(), enough=None, wants_profile=None):
             process.send_signal(signal.SIGUSR1)
             with suppress(psutil.TimeoutExpired):
                 process.wait(60)
+            if not (profile := folder.with_suffix(".profile")).exists():
+                profile.write_text("The profiler failed:\n" + folder.with_suffix(".log").read_text()[-3000:])
 
     program = [*PROFILED, history, folder.with_suffix(".profile")] if wants_profile else EVOMERGE
     command = [*program, "search", recipe, "--out", folder, *options]

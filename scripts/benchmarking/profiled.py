@@ -3,6 +3,7 @@
 Usage: profiled.py HISTORY PROFILE search ... On SIGUSR1 it profiles a few seconds more, writes PROFILE and exits.
 """
 
+import faulthandler
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-SAMPLE_SECONDS, PROFILE_SECONDS, ROWS = 0.05, 1, 14
+SAMPLE_SECONDS, PROFILE_SECONDS, PATIENCE_SECONDS, ROWS = 0.05, 1, 25, 14
 
 
 def sample_start_up(history, seconds):
@@ -39,6 +40,7 @@ def profile_then_exit(path, start_up):
         path.write_text("\n".join(lines))
         os._exit(0)
 
+    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)  # the log then shows where the profiler hung
     profiler = torch.profiler.profile()
     profiler.start()
     signal.signal(signal.SIGALRM, finish)

@@ -89,12 +89,12 @@ def _compare(
         weights.load(model)
         scorer = Scorer([requests], plan)
         found, _ = scorer.collect(scorer.launch(weights, [model]), 0)
+        if not np.allclose(found, expected, rtol=0, atol=TOLERANCE, equal_nan=True):
+            return f"its log-probabilities are up to {np.abs(found - expected).max():.2g} from transformers' own"
         if TextGenerator(weights, stop_checker, use_graphs).begin(model, prompts)() != expected_texts:
             return "it does not generate the text that transformers does"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unfamiliar architecture can fail in any way
         return f"{type(error).__name__}: {first_line(error)}"
-    if np.allclose(found, expected, rtol=0, atol=TOLERANCE, equal_nan=True):
-        return None
-    return f"its log-probabilities are up to {np.abs(found - expected).max():.2g} from transformers' own"
+    return None
