@@ -12,6 +12,7 @@ import torch
 import yaml
 from parts import blend_of, sources_of
 from peft import LoraConfig, get_peft_model
+from test_trying_a_merge import TEMPLATE
 
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.methods import METHODS
@@ -20,6 +21,7 @@ from evomerge.recipe.recipe import recipe_schema
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BASE = "HuggingFaceTB/SmolLM2-135M"
 BRIEF = [{"name": "blend", "space": "parameters", "warm_start": 2, "candidates": 3}]
 
 
@@ -67,7 +69,7 @@ def test_the_readmes_commands_and_then_those_for_its_result(planted, cli, monkey
         adapter.save_pretrained(planted / name)
     rows = [f"{row['text']},{row['options'][0][0]}" for row in tiny.random_rows(40)]
     (planted / "tickets.csv").write_text("\n".join(["text,team", *rows]))
-    for command in commands("README.md"):
+    for command in commands("README.md")[2:]:
         cli(*command)
     assert json.loads((planted / "runs" / "recipe" / "result.json").read_text())["verdict"]
     # One of two random adapters may well win alone, and then has no weight to scale.
@@ -80,13 +82,44 @@ def test_the_readmes_commands_and_then_those_for_its_result(planted, cli, monkey
     assert (planted / "stronger/model.safetensors").read_bytes() != (planted / "merged/model.safetensors").read_bytes()
 
 
-def test_the_readmes_shrinking_recipe_gives_a_model_that_generates(planted, search):
-    (keys,) = (yaml.safe_load(block) for block in blocks("README.md", "yaml") if "max_layers" in block)
-    keys["stages"][0] |= BRIEF[0]
-    keys["stages"][1] |= {"max_layers": 2, "candidates": 3}
-    model = tiny.load(search(tiny.write_recipe(planted, "ab", ["prose"], **keys)).folder / "model")
-    assert model.config.num_hidden_layers == 2
+def with_tiny_stand_ins(folder):
+    """Copies the example recipes, with tiny models in place of the real ones and a few rows of their data."""
+    base = tiny.make_model(max_position_embeddings=160)
+    tiny.save(base, folder / "base"), tiny.save(tiny.perturbed(base, 0.05, 1), folder / "instruct")
+    (folder / "instruct" / "chat_template.jinja").write_text(TEMPLATE)
+    for seed, name in enumerate(("dates", "tickets")):
+        torch.manual_seed(seed)
+        adapter = get_peft_model(tiny.load(folder / "base"), LoraConfig(init_lora_weights=False))
+        adapter.save_pretrained(folder / "recipes" / "quickstart" / name)
+        lines = (ROOT / "recipes" / "quickstart" / f"{name}.csv").read_text().splitlines()
+        shortest = sorted(lines[1:], key=len)[:20]
+        (folder / "recipes" / "quickstart" / f"{name}.csv").write_text("\n".join([lines[0], *shortest]))
+    for name in ("chat", "prompts", "smaller"):
+        text = (ROOT / "recipes" / f"{name}.yaml").read_text().replace("max_layers: 20", "max_layers: 2")
+        text = text.replace(f"{BASE}-Instruct", "../instruct").replace(BASE, "../base")
+        (folder / "recipes" / f"{name}.yaml").write_text(text)
+
+
+def test_the_manual_shows_the_example_recipes_as_they_are():
+    chat, prompts, smaller = ((ROOT / f"recipes/{name}.yaml").read_text() for name in ("chat", "prompts", "smaller"))
+    stages = smaller.removeprefix(prompts)
+    assert blocks("docs/guide.md", "yaml") == [chat, prompts, stages]
+    assert blocks("README.md", "yaml") == [prompts, stages]
+    assert all(command in commands("docs/guide.md") for command in commands("README.md")[:3])
+
+
+@pytest.mark.parametrize(("job", "layers"), [("chat", 3), ("prompts", 3), ("smaller", 2)])
+def test_a_worked_job_ends_in_a_model_that_generates(tmp_path, cli, monkeypatch, capsys, job, layers):
+    with_tiny_stand_ins(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    own = [command for command in commands("docs/guide.md") if Path(command[1]).stem == job]
+    assert own[-1][0] == "ask" and all("merge" in cli(*command).out for command in own)
+    model = tiny.load(tmp_path / "runs" / job / "model")
+    assert model.config.num_hidden_layers == layers
     assert model.generate(torch.tensor([[2, 3]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+    assert (tmp_path / "runs" / job / "model" / "chat_template.jinja").exists() == (job == "chat")
+    exec(blocks("docs/guide.md", "python")[0].replace("runs/prompts", f"runs/{job}"), {})
+    assert "parcel never came" in capsys.readouterr().out
 
 
 def test_the_python_examples(planted, monkeypatch, capsys):
