@@ -11,8 +11,10 @@ from test_fit import TASKS, save_sources
 
 from evomerge.checkpoint.tensors import TensorKey
 from evomerge.engine.fit.activations import add_gram
+from evomerge.engine.native.layerwise_model import LayerwiseModel
 from evomerge.engine.requests import RepairRequest, SkipRequest
 from evomerge.errors import InputError
+from evomerge.merge.factors import Factors
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Fit, Hop, LayerPath
 from evomerge.optimize.phases.repair import Repair
@@ -128,6 +130,20 @@ def test_a_repair_does_not_try_to_build_an_attention_sink(tmp_path):
     factors, _ = engine_of(sources).fit(MergeGraph.of(sources, [path]).result, models, request)
     repaired = tiny.load(write(sources, tmp_path / "out", path.model_copy(update={"fit": fit_of(factors)})))
     assert hidden_states(repaired, TASKS[0].requests[0])[1][0].norm() < 4 * sizes.median()
+
+
+@pytest.mark.usefixtures("each_device")
+def test_paths_with_quick_repairs_share_their_first_layers(tmp_path, monkeypatch):
+    tiny.save(tiny.make_model(layers=5), tmp_path / "a")
+    sources, calls, run_layer = sources_of(tmp_path, "a"), [], LayerwiseModel.run_layer
+    engine, role = engine_of(sources), "mlp.down_proj.weight"
+    sides = {"left": torch.full((32, 1), 0.1).bfloat16(), "right": torch.full((1, 48), 0.1).bfloat16()}
+    fit = fit_of(Factors({f"{TensorKey(2, role)}.{side}": each for side, each in sides.items()}))
+    paths = [LayerPath(name="cut", ends="a", path=[Hop("a", n) for n in (0, 1, 2, last)], fit=fit) for last in (3, 4)]
+    models, shards = [MergeGraph.of(sources, [path]).result for path in paths], [TASKS[0].requests]
+    alone = [output.responses for model in models for output in engine.run([model], shards)]
+    monkeypatch.setattr(LayerwiseModel, "run_layer", lambda *given: calls.append(1) or run_layer(*given))
+    assert [output.responses for output in engine.run(models, shards)] == alone and len(calls) == 3 + 2
 
 
 def fit_of(factors):

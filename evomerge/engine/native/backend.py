@@ -42,12 +42,13 @@ from evomerge.engine.weight_cache import WeightCache
 from evomerge.logs import announce_fallback
 from evomerge.merge.devices import Timestamp
 from evomerge.merge.kernels import WORTH_COMPILING
-from evomerge.merge.lazy import LazyModel
+from evomerge.merge.lazy import LazyModel, numel
 from evomerge.merge.sources import Sources
 
 log = logging.getLogger(__name__)
 
 _SCORERS_KEPT = 4
+_SMALL_SHARE = 0.25  # of a model's parameters
 
 Prompts = Sequence[Sequence[GenerateRequest]]  # by shard
 Completions = list[Completion | None]
@@ -105,8 +106,8 @@ class NativeBackend:
         """Yields each model's output in turn."""
         requests = RequestsByKind(shards)
         scorer, prompts = self._scorer(requests.shards_of(LoglikelihoodRequest)), requests.shards_of(GenerateRequest)
-        needs_merging = any(self._weight_cache.is_computed(lazy) for _, lazy in models[0].items())
-        run = self._model_by_model if self._plan.live and needs_merging else self._layer_by_layer
+        is_one_at_a_time = self._plan.live and self._is_worth_loading(models, generates=any(prompts))
+        run = self._model_by_model if is_one_at_a_time else self._layer_by_layer
         for scored, completions, *seconds in run(models, scorer, prompts):
             responses = {LoglikelihoodRequest: as_loglikelihoods(*scored), GenerateRequest: completions}
             yield ModelOutput(requests.in_order(responses), *seconds)
@@ -144,6 +145,13 @@ class NativeBackend:
     @property
     def _plan(self) -> MemoryPlan:
         return self._weight_cache.plan
+
+    def _is_worth_loading(self, models: Sequence[LazyModel], generates: bool) -> bool:
+        """Returns whether to merge each model whole. Repaired paths merge little, and gain more by sharing layers."""
+        first = models[0]
+        merged = sum(numel(lazy) for _, lazy in first.items() if self._weight_cache.is_computed(lazy))
+        are_paths = any(model.origins != first.origins for model in models)
+        return merged > (first.size * _SMALL_SHARE if are_paths and not generates else 0)
 
     def _model_by_model(self, models: Sequence[LazyModel], scorer: Scorer, prompts: Prompts) -> Iterator[Any]:
         """Queues each model's work before it waits for the scores of the one before, so that a GPU never idles."""
