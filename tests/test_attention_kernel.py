@@ -88,6 +88,17 @@ def test_the_kernel_and_the_gathered_attention_match_the_formula(kind, tiles, dt
         torch.testing.assert_close(found.cpu().double(), plain_attention(*arguments), rtol=0, atol=TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cpu_attends_over_long_branching_texts_as_the_formula_does(seed):
+    rng, window = np.random.default_rng(seed), 100 * (seed % 2)
+    sequences = sorted((0,) * rng.integers(200, 330) + (n,) * rng.integers(1, 120) for n in range(1, 5))
+    tree = PrefixTree(sequences, known=int(rng.integers(90)))
+    key, value, query = torch.randn(3, tree.padded_size, 2, 8, generator=torch.Generator().manual_seed(seed))
+    for chunk in tree.chunks(7 * BLOCK, torch.device("cpu")):
+        arguments = chunk.metadata, query[chunk.nodes], key[:, :1], value[:, :1], 0.3, window, 0.0, None
+        torch.testing.assert_close(attend_gathered(*arguments).double(), plain_attention(*arguments), rtol=0, atol=1e-5)
+
+
 def chosen_attention(dtype, width, is_tree):
     return attention._gpu_attention(choose_device(None), dtype, (8, 2, width), is_tree, 0, 0.0)
 
