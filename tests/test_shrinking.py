@@ -1,5 +1,7 @@
 """A depth budget, and the repair of a path."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
@@ -10,6 +12,7 @@ from parts import engine_of, sources_of, write
 from test_fit import TASKS, save_sources
 
 from evomerge.checkpoint.tensors import TensorKey
+from evomerge.commands.prepare import prepare
 from evomerge.engine.fit.activations import add_gram
 from evomerge.engine.native.layerwise_model import LayerwiseModel
 from evomerge.engine.requests import RepairRequest, SkipRequest
@@ -18,7 +21,10 @@ from evomerge.merge.factors import Factors
 from evomerge.merge.graph import MergeGraph
 from evomerge.merge.saved import Fit, Hop, LayerPath
 from evomerge.optimize.phases.repair import Repair
+from evomerge.optimize.pipeline import Pipeline
 from evomerge.optimize.spaces.orders import FixedLengthOrder
+from evomerge.recipe.loading import open_recipe
+from evomerge.runtime.options import Options
 
 
 @given(depths=st.lists(st.integers(4, 9), min_size=1, max_size=3), length=st.integers(2, 3), seed=st.integers(0, 99))
@@ -189,6 +195,16 @@ def test_written_prompts_keep_the_tasks_frame_and_get_the_teachers_answers(plant
     assert all(text.startswith("Q:") and text.endswith("\nA:") for text in texts)
     for each in requests[:10]:
         assert teacher(torch.tensor([each.tokens[:-1]])).logits[0, -1].argmax() == each.tokens[-1]
+
+
+def test_the_time_estimate_counts_a_repair_only_where_there_is_one(planted):
+    def judged(**keys):
+        stage = {"name": "cut", "space": "data_flow"} | keys
+        recipe = open_recipe(tiny.write_recipe(planted, "ab", ["choice"], stages=[stage])).validated()
+        executor = SimpleNamespace(plan=SimpleNamespace(device=torch.device("cpu")))
+        return Pipeline(prepare(recipe, Options("cpu")).plan, None, executor, None).planned_work()[0].judged
+
+    assert judged(max_layers=2) == judged(fit=True) > 10 * judged(max_layers=4) == 10 * judged(max_layers=2, fit=False)
 
 
 def plant_idle_layers(folder, family="llama"):

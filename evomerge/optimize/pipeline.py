@@ -81,7 +81,10 @@ class Pipeline:
     def planned_work(self) -> list[Work]:
         """Returns what each stage's phases expect to score, and last what the verdict does."""
         plan, planned = self._plan, []
+        depths = [len(model.layers) for model in plan.sources.models.values()]
         for stage in plan.stages:
+            if stage.space == "data_flow":
+                stage = stage.model_copy(update={"fit": stage.repairs(depths)})
             works = [phase.work(*split_documents(stage, plan.stage_tasks[stage.name])) for phase in self.phases(stage)]
             ranked, judged, open_ended, _ = map(sum, zip(*works, strict=True))
             minutes = min(stage.minutes or math.inf, (plan.minutes or math.inf) / len(plan.stages))

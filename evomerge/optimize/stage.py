@@ -164,6 +164,10 @@ class Stage(Settings):
         """Returns whether `max_layers` is a depth budget: below the depth of every input."""
         return self.max_layers is not None and self.max_layers < min(depths)
 
+    def repairs(self, depths: Sequence[int]) -> bool:
+        """Returns whether a data-flow stage over inputs of these depths is to repair its path."""
+        return self.shrinks(depths) and bool(self.warm_start) if self.fit is None else self.fit
+
     @property
     def has_budget(self) -> bool:
         """Returns whether `candidates` or `minutes` limits the stage."""

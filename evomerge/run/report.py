@@ -34,7 +34,9 @@ def write_report(folder: Path) -> Path:
         result=result,
         panels=list(_panels(result)) if result and result["holdout"] else [],
         candidates=len(candidates),
-        minutes=max((line["elapsed"] for line in candidates + gradient_steps), default=0) / 60,
+        # The result's time includes repairs and the verdict, but not the work done before a resumption.
+        minutes=max([(result or {}).get("seconds", 0), *(line["elapsed"] for line in candidates + gradient_steps)])
+        / 60,
         progress=list(_progress(stages, candidates, gradient_steps, [line for line in compared if "fitness" in line])),
         gains=[line for line in compared if "phase" in line],
         heat_maps=[heat for step in steps if isinstance(step, Blend) for heat in _heat_maps(step)],

@@ -25,6 +25,7 @@ _FOCUS = 2.0
 _LONGEST_SKIP = 12  # a longer one gets the quick repair of this many layers
 _TRIED_AGAIN = 6  # of the layers that were least missed before the last was dropped
 _DOCUMENTS_FOR_SKIPS = 128  # of each task
+_PASSES_OF_A_REPAIR = 25  # for the time estimate: the first cut, the written prompts and the repair itself
 _TOKENS = {"cpu": 1 << 15, "cuda": 1 << 16}  # of each task; a repair has many more unknowns than a blend's fit
 
 
@@ -112,7 +113,8 @@ class Repair(Distill):
         return bool(state.taught)
 
     def work(self, search: Sequence[DocumentBatch], selection: Sequence[DocumentBatch]) -> Work:
-        return Work()
+        documents = sum(min(len(pool.documents), _DOCUMENTS_FOR_SKIPS) for pool in search)
+        return Work(judged=_PASSES_OF_A_REPAIR * documents if self.stage.fit else 0)
 
     def __call__(self, state: StageState) -> StageState:
         space, pools = state.space, state.ranking_pools(self.stage.rank_by)

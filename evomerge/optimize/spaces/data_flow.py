@@ -53,7 +53,7 @@ class DataFlowSpace(StageSpace):
     @staticmethod
     def check(stage: Stage, sources: Sources, follows_a_path: bool) -> None:
         check_movable(sources.config)
-        if stage.scaling != "none" and not _is_repaired(stage, [sources.template.depth]):
+        if stage.scaling != "none" and not stage.repairs([sources.template.depth]):
             scale_folding(sources.config["model_type"])
 
     @staticmethod
@@ -75,15 +75,15 @@ class DataFlowSpace(StageSpace):
         others = {"neural": network(sum(depths), self._order.longest), "none": unscaled()}
         # A repair sets what each layer adds more freely than a scale can.
         self.is_comparable = len(set(depths)) == 1 and graph.first_with_a_path(inputs) is None
-        self.is_repaired, self.depth = self.is_comparable and _is_repaired(stage, depths), max(depths)
-        if _is_repaired(stage, depths) and not self.is_comparable:
+        self.is_repaired, self.depth = self.is_comparable and stage.repairs(depths), max(depths)
+        if stage.repairs(depths) and not self.is_comparable:
             log.warning(
                 "Stage '%s' has no repair, because its inputs differ in depth or are paths themselves.", stage.name
             )
         self.max_layers = stage.max_layers if stage.shrinks(depths) else None
         self.lengths = _lengths(stage, depths) if isinstance(order, FixedLengthOrder) else []
         self._skips: tuple[Fit, Factors, dict[tuple[str, int], list[str]]] | None = None
-        self._scaling = unscaled() if _is_repaired(stage, depths) else others.get(stage.scaling, matrix)
+        self._scaling = unscaled() if stage.repairs(depths) else others.get(stage.scaling, matrix)
         # A repair would only undo a blend: it fits each matrix to the one that it stands for.
         may_blend = bool(self.lengths) and self.is_comparable and not self.is_repaired
         self._blendable = {
@@ -232,7 +232,3 @@ def _lengths(stage: Stage, depths: Sequence[int]) -> list[int]:
 
 def _blend_weight(gene: float) -> float:
     return round(float(np.clip(_BLEND_STEP * gene, 0, _MAX_BLEND)), 2)
-
-
-def _is_repaired(stage: Stage, depths: Sequence[int]) -> bool:
-    return stage.shrinks(depths) and bool(stage.warm_start) if stage.fit is None else stage.fit
