@@ -113,6 +113,17 @@ def test_the_interval_of_an_accuracy_is_close_to_the_textbooks():
     assert (found.low, found.high) == pytest.approx((0.1 - margin, 0.1 + margin), abs=0.2 * margin + 0.01)
 
 
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_no_interval_goes_past_what_an_accuracy_can_be(tasks):
+    tasks = [task_of(range(12), name=str(number), weight=1 + number) for number in range(tasks)]
+    perfect, hopeless = (result_of(*(right(task, share) for task in tasks)) for share in (1, 0))
+    ahead, behind = judged(perfect, other=hopeless), judged(hopeless, other=perfect)
+    assert ahead.winner.fitness_interval[1] == ahead.winner.intervals["0"][1] == 1
+    assert behind.winner.fitness_interval[0] == behind.winner.intervals["0"][0] == 0
+    assert all(0 < each.low < each.high == 1 for each in (ahead.rivals[0].overall, ahead.rivals[0].differences["0"]))
+    assert behind.rivals[0].overall.low == behind.rivals[0].differences["0"].low == -1
+
+
 @pytest.mark.parametrize(("documents", "word"), [(10, "inconclusive"), (200, "no different")])
 def test_equal_scores_are_no_different_only_on_enough_documents(documents, word):
     task = task_of(range(documents))

@@ -23,11 +23,17 @@ class Estimate(NamedTuple):
     mean: float
     error: float
     degrees_of_freedom: float = math.inf
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # the least and the most that the value can be
 
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
         """Returns the 95% t interval, Bonferroni-corrected for this many comparisons."""
         margin = _quantile(self.degrees_of_freedom, 1 - 0.025 / comparisons) * self.error
-        return round(self.mean - margin, 12), round(self.mean + margin, 12)
+        low, high = np.clip([self.mean - margin, self.mean + margin], *self.bounds).tolist()
+        return round(low, 12), round(high, 12)
+
+    def shifted_to(self, mean: float) -> "Estimate":
+        """Returns the same uncertainty around another value, whose bounds are unknown."""
+        return Estimate(mean, self.error, self.degrees_of_freedom)
 
 
 class Jackknife:
@@ -76,7 +82,8 @@ class Jackknife:
             used.update(blocks)
         if len(used) < MIN_FAMILIES or not all(math.isfinite(variance) for variance, _ in parts):
             return Estimate(mean, math.inf)
-        return Estimate(mean, math.sqrt((total**2).sum() + unseen), min(_welch(parts), len(used) - 1))
+        freedom = min(_welch(parts), len(used) - 1)
+        return Estimate(mean, math.sqrt((total**2).sum() + unseen), freedom, _bounds(scales, signed))
 
     def _scores_without_each_block(self, task_result: TaskResult) -> dict[int, float]:
         if id(task_result) not in self._known:
@@ -112,6 +119,15 @@ def is_proportion(task_result: TaskResult) -> bool:
     """Returns whether every document's value lies between 0 and 1, as under an accuracy."""
     values = (value for value in task_result.values if value is not NOT_APPLICABLE)
     return all(isinstance(value, int | float | np.number | np.bool_) and 0 <= value <= 1 for value in values)
+
+
+def _bounds(scales: Mapping[Task, Scale], signed: Sequence[tuple[int, Evaluation]]) -> tuple[float, float]:
+    """Returns the least and the most that the signed sum of scaled scores can be, if they are all proportions."""
+    terms = [(sign, scale, each.of(task)) for task, scale in scales.items() for sign, each in signed]
+    if not all(is_proportion(result) and 0 <= result.score <= 1 for *_, result in terms):
+        return -math.inf, math.inf
+    ends = [(sign * scale(0), sign * scale(1)) for sign, scale, _ in terms]
+    return sum(map(min, ends)), sum(map(max, ends))
 
 
 def _weight_of_one_document(task_results: Sequence[TaskResult]) -> float:

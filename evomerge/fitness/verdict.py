@@ -12,7 +12,7 @@ from evomerge.fitness.examples import Comparison, compare_documents
 from evomerge.fitness.objective import Objective
 from evomerge.fitness.results import Evaluation
 from evomerge.fitness.settings import SourceFloor
-from evomerge.fitness.significance import Estimate, Jackknife, is_proportion
+from evomerge.fitness.significance import Estimate, Jackknife
 from evomerge.fitness.task import Task
 
 EQUIVALENCE = 0.05  # "no different" needs the whole interval to lie within this much fitness of zero
@@ -147,7 +147,7 @@ class _Evidence:
         """Returns one model's scores and intervals, with the winner's lead over it."""
         return ModelScores(
             name, result.scores, result.cut_off, self._objective.mean(result),
-            intervals={task.name: self._interval(task, result) for task in self._tasks},
+            intervals={task.name: self._score(task, result).interval() for task in self._tasks},
             fitness_interval=self._jackknife.estimate(self._fitness, result).interval(),
             differences={task.name: _difference(self._score(task, self._winner, result)) for task in self._tasks},
             overall=_difference(self._lead(result)),
@@ -158,9 +158,7 @@ class _Evidence:
         """Returns how the winner's score compares with the task's floor."""
         score, status = self._score(task, self._winner), self._status(task, self._winner)
         floor = self._winner.scores[task.name] - task.sign * self._margin(task, self._winner).mean
-        return Floor(
-            task.name, round(floor, 12), score.mean, *self._interval(task, self._winner), status, status == "held"
-        )
+        return Floor(task.name, round(floor, 12), score.mean, *score.interval(), status, status == "held")
 
     def conclusion(self, merge: ModelScores, alternatives: list[ModelScores], best: ModelScores) -> tuple[Outcome, str]:
         """Returns the verdict's label and first sentence. `alternatives` are the rivals that miss no floor."""
@@ -218,11 +216,6 @@ class _Evidence:
     def _score(self, task: Task, result: Evaluation, less: Evaluation | None = None) -> Estimate:
         return self._jackknife.estimate({task: float}, result, less)
 
-    def _interval(self, task: Task, result: Evaluation) -> tuple[float, float]:
-        low, high = self._score(task, result).interval()
-        is_bounded = math.isfinite(low) and is_proportion(result.of(task)) and 0 <= result.scores[task.name] <= 1
-        return (max(low, 0.0), min(high, 1.0)) if is_bounded else (low, high)
-
     def _lead(self, rival: Evaluation) -> Estimate:
         return self._jackknife.estimate(self._fitness, self._winner, rival)
 
@@ -231,9 +224,9 @@ class _Evidence:
         floor = task.settings.at_least
         if isinstance(floor, SourceFloor):
             lead = self._score(task, result, self._rivals[floor.source])
-            return lead._replace(mean=round(task.sign * lead.mean + floor.minus, 12))
+            return lead.shifted_to(round(task.sign * lead.mean + floor.minus, 12))
         score = self._score(task, result)
-        return score._replace(mean=round(task.sign * (score.mean - self._objective.floors[task]), 12))
+        return score.shifted_to(round(task.sign * (score.mean - self._objective.floors[task]), 12))
 
     def _status(self, task: Task, result: Evaluation) -> Status:
         low, high = self._margin(task, result).interval()
