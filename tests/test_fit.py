@@ -330,7 +330,9 @@ def give_template(folder, end):
 
 
 @pytest.mark.parametrize("chatting", ["b", "base"])
-def test_chat_is_kept_by_default(teachers, search, cli, chatting):
+def test_chat_is_kept_by_default(teachers, search, cli, monkeypatch, chatting):
+    fitted_on, fit = [], ResultCache.fit
+    monkeypatch.setattr(ResultCache, "fit", lambda *given: fitted_on.append(given[-1].tasks[0]) or fit(*given))
     give_template(teachers / chatting, "</s>")
     recipe = yaml.safe_load(prompts_recipe(teachers).read_text())
     del recipe["fitness"]["tasks"][1]
@@ -341,6 +343,8 @@ def test_chat_is_kept_by_default(teachers, search, cli, chatting):
     assert (
         run.result["tasks"][1]["origin"] == f"the prompts that {chatting} wrote" and run.result["tasks"][1]["held_out"]
     )
+    # A chat model that is not the base learns the other task from written prompts too, beyond the file's 80.
+    assert fitted_on and all((len(task.requests) > 80) == (chatting != "base") for task in fitted_on)
     (teachers / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"keep_chat": False}))
     assert "measures chat" not in cli("check", teachers / "recipe.yaml").out
 

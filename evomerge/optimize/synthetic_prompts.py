@@ -10,14 +10,21 @@ from evomerge.engine.requests import GenerateRequest, LoglikelihoodRequest, Toke
 from evomerge.fitness.chat_task import SAMPLING
 from evomerge.fitness.evaluator import Evaluator
 from evomerge.merge.lazy import LazyModel
-from evomerge.optimize.state import TaughtTask
+from evomerge.optimize.state import StageState, TaughtTask
 
 _EXAMPLES, _SAMPLES_PER_CONTEXT = 4, 16
 _MAX_PER_REAL_PROMPT = 8
 _LABEL = "Example:"
 
 
-def synthetic_requests(
+def with_synthetic_prompts(evaluator: Evaluator, state: StageState, taught: TaughtTask, most_tokens: int) -> TaughtTask:
+    """Returns the task with new prompts, which the base writes if there is one: a fine-tune tends to write answers."""
+    base = state.graph.sources.base
+    writer = state.graph.models[base] if base else taught.model
+    return taught._replace(synthetic=_synthetic_requests(evaluator, writer, taught, most_tokens, state.rng))
+
+
+def _synthetic_requests(
     evaluator: Evaluator, writer: LazyModel, taught: TaughtTask, most_tokens: int, rng: np.random.Generator
 ) -> tuple[LoglikelihoodRequest, ...]:
     """Returns new prompts with the teacher's answers, as many as bring the task to about `most_tokens`.

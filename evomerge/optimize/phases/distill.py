@@ -39,7 +39,9 @@ class Distill(Phase):
         if isinstance(merge, Unchanged) or merge.fit is None:
             return state
         step_seconds = before.seconds / before.documents * _DOCUMENTS_PER_STEP * len(tasks) * _PASSES_PER_STEP
-        steps = int(min(self._count_steps(len(task.requests) for task in tasks), 1 + state.budget.left / step_seconds))
+        steps = int(
+            min(self._count_steps(len(each.requests) for each in state.taught), 1 + state.budget.left / step_seconds)
+        )
         request = DistillationRequest(tasks, steps, int(state.rng.integers(1 << 31)))
         began = state.budget.elapsed
         factors, divergences = self.evaluator.fit(

@@ -16,6 +16,7 @@ from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.fit import FitSpace
 from evomerge.optimize.spaces.parameters import ParameterSpace
 from evomerge.optimize.state import StageState, TaughtTask
+from evomerge.optimize.synthetic_prompts import with_synthetic_prompts
 
 _FOCUS = 8.0
 _RIDGE_PER_WIDTH, _RIDGE_RANGE = 0.25, (0.02, 1.0)  # the fewer tokens there are for each unknown, the more ridge
@@ -35,11 +36,12 @@ class FitLeastSquares(Phase):
         return Work(judged=_PASSES_OF_A_FIT * documents if expects_a_fit(self.stage, search) else 0)
 
     def __call__(self, state: StageState) -> StageState:
-        self.callback.on_phase_begin(f"{self.stage.name}: fitting")
         blends, start = state.space, state.start if state.warm_genes is None else state.warm_genes
         assert isinstance(blends, ParameterSpace)
         (before,) = self.evaluate(state, [start], state.selection_documents)
         taught = [self._with_best_teacher(state, each, before) for each in state.taught]
+        taught = self._with_synthetic_prompts(state, taught)
+        self.callback.on_phase_begin(f"{self.stage.name}: fitting")
         anchor = start if state.warm_genes is not None or self.stage.start else self._anchor(state, blends)
         # Evolution judges on documents that the fit has not seen, or it would favour overfitting.
         unseen = unseen_documents(state, self.device)
@@ -59,6 +61,20 @@ class FitLeastSquares(Phase):
         unfitted = blends.start_name if state.warm_genes is None else "the warm start", blends.decode(start)
         return searching_on(unseen, replace(fitted, entrants=(*state.entrants, unfitted)))
 
+    def _with_synthetic_prompts(self, state: StageState, taught: list[TaughtTask]) -> list[TaughtTask]:
+        """Returns the tasks with more prompts, where a chat model that is not the base must learn them from others.
+
+        Their skills are rebuilt in a distant model, and a few prompts of one pattern would teach it only that pattern.
+        """
+        chat_model, most_tokens = _chat_model(state), MAX_TOKENS[self.device] // 2
+        if chat_model in (None, state.graph.sources.base):
+            return taught
+        self.callback.on_phase_begin(f"{self.stage.name}: writing more prompts for the fit")
+        return [
+            each if each.teacher == chat_model else with_synthetic_prompts(self.evaluator, state, each, most_tokens)
+            for each in taught
+        ]
+
     def _with_best_teacher(self, state: StageState, taught: TaughtTask, warm: Evaluation) -> TaughtTask:
         """Returns the task with the warm start as its teacher, if that beats the source on the selection documents."""
         task, source = taught.task, {**state.baselines, **state.inputs}[taught.teacher]
@@ -74,11 +90,16 @@ class FitLeastSquares(Phase):
         A chat model has its full weight, because the fit leaves embeddings and norms as they are.
         """
         genes, teachers = blends.start, {each.teacher for each in state.taught}
-        chatting = {each.teacher for each in state.taught if each.task.settings.uses_chat}
         for name in teachers:
-            weight = 1.0 if chatting == {name} else min(_MAX_WEIGHT, _MAX_TOTAL_WEIGHT / len(teachers))
+            weight = 1.0 if name == _chat_model(state) else min(_MAX_WEIGHT, _MAX_TOTAL_WEIGHT / len(teachers))
             genes = np.where(blends.weights_of(name), weight, genes)
         return genes
+
+
+def _chat_model(state: StageState) -> str | None:
+    """Returns the teacher of the tasks that use the chat template, if they all have the same one."""
+    teachers = {each.teacher for each in state.taught if each.task.settings.uses_chat}
+    return teachers.pop() if len(teachers) == 1 else None
 
 
 def default_ridge(model: LazyModel, tasks: Sequence[FitTask]) -> float:

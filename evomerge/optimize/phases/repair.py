@@ -18,7 +18,7 @@ from evomerge.optimize.phases.teach import ask, choose_teacher
 from evomerge.optimize.sampling import FIRST_SAMPLE
 from evomerge.optimize.spaces.data_flow import DataFlowSpace
 from evomerge.optimize.state import StageState, TaughtTask
-from evomerge.optimize.synthetic_prompts import synthetic_requests
+from evomerge.optimize.synthetic_prompts import with_synthetic_prompts
 
 _RIDGE_FACTOR = 3  # a repair aims at hidden states, which are noisier than a teacher's matrices
 _FOCUS = 2.0
@@ -139,11 +139,7 @@ class Repair(Distill):
 
     def _with_synthetic_prompts(self, state: StageState) -> StageState:
         self.callback.on_phase_begin(f"{self.stage.name}: writing more prompts for the repair")
-        base, taught = state.graph.sources.base, []
-        for each in state.taught:
-            writer = state.graph.models[base] if base else each.model  # a fine-tune tends to write answers instead
-            more = synthetic_requests(self.evaluator, writer, each, _TOKENS[self.device], state.rng)
-            taught.append(each._replace(synthetic=more))
+        taught = [with_synthetic_prompts(self.evaluator, state, each, _TOKENS[self.device]) for each in state.taught]
         return replace(state, taught=taught)
 
     def repaired(self, state: StageState, path: LayerPath) -> LayerPath:
